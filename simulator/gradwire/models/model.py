@@ -11,19 +11,8 @@ from torch import nn
 from gradwire import registry
 from gradwire.data.functions import absolute, keyed_globals, load_function, match_arguments, parameters
 from gradwire.errors import ConfigError, suggest
-from gradwire.models.resnet import resnet18, resnet20, resnet50
-from gradwire.models.small import cnn, logreg
-from gradwire.models.vgg import vgg16
+from gradwire.models.zoo import MODELS
 from gradwire.options import Options, convert
-
-MODELS: dict[str, Callable[..., nn.Module]] = {
-    "cnn": cnn,
-    "logreg": logreg,
-    "resnet18": resnet18,
-    "resnet20": resnet20,
-    "resnet50": resnet50,
-    "vgg16": vgg16,
-}
 
 
 @dataclass(frozen=True)
@@ -33,6 +22,7 @@ class Model(Options):
     rest: ClassVar[str | None] = "arguments"
 
     name: str = "cnn"
+    sync_batchnorm: bool = field(default=False, kw_only=True)
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
@@ -82,6 +72,10 @@ class Model(Options):
             raise ConfigError(
                 f'"{self.name}" must return an nn.Module, not {type(model).__name__}.', "model.name"
             )
+        if self.sync_batchnorm:
+            from gradwire.sync_batchnorm import synchronised
+
+            return synchronised(model)
         return model
 
     def _function(self) -> Callable[..., Any]:
