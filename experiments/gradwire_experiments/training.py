@@ -123,16 +123,15 @@ class Training:
         # After the checkpoint, so that a run that is extended has the rows of an unbroken one.
         if self._config.eval_every != 0 and not self._evaluation_is_due():
             self._log(sim.evaluate())
-        personal = sim.personal_state() if self._config.personal else None
+        products = sim.products()
         self._timers()
         if self._watchdog:
             self._watchdog.relax()
 
         def close() -> None:
             if recorder:
-                recorder.save("model.pt", sim.dispatcher.state_dict())
-                if personal:
-                    recorder.save("personal.pt", personal)
+                for name, product in products.items():
+                    recorder.save(name, product)
                 recorder.end("finished", model_round=sim.round)
 
         self._transport.agree("closing the run", close)

@@ -8,6 +8,7 @@ from .errors import Diverged as Diverged
 from .errors import GradwireError as GradwireError
 from .errors import Interrupted as Interrupted
 from .errors import StorageError as StorageError
+from .evolution import Evolution as Evolution
 from .group import Group as Group
 from .layout import Layout as Layout
 from .optimizers import Optimizer as Optimizer

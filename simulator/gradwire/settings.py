@@ -10,6 +10,7 @@ from annotated_types import Le
 from gradwire.dispatcher import Precision
 from gradwire.downlink import Downlink
 from gradwire.errors import ConfigError
+from gradwire.evolution import Evolution
 from gradwire.options import Count, Natural, Options, Positive
 from gradwire.participation import Participation
 from gradwire.plugins import Aggregator, Algorithm, Attack, Footprint
@@ -45,6 +46,7 @@ class Settings(Options):
     aggregator: Aggregator = field(default_factory=lambda: Aggregator.build("mean"))
     downlink: Downlink | None = None
     attack: Attack | None = None
+    evolution: Evolution | None = None
     participation: Participation = field(default_factory=Participation)
     network: Network = field(default_factory=Network)
     compute: Compute = field(default_factory=Compute)
@@ -79,11 +81,14 @@ class Settings(Options):
             raise ConfigError(
                 'needs an algorithm with local steps to train them, such as "fedavg".', "personal"
             )
-        parts: list[tuple[str, Algorithm | Aggregator | Attack | Downlink | Participation | None]] = [
+        parts: list[
+            tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
+        ] = [
             ("algorithm", self.algorithm),
             *_nested("aggregator", self.aggregator),
             ("downlink", self.downlink),
             ("attack", self.attack),
+            ("evolution", self.evolution),
             ("participation", self.participation),
         ]
         for key, part in parts:

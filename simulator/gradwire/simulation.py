@@ -51,7 +51,7 @@ class Simulation:
 
     def __init__(
         self,
-        model: nn.Module | Model | str | dict[str, Any],
+        model: nn.Module | Model | str | dict[str, Any] | Dispatcher,
         data: Data,
         settings: Settings | None = None,
         *,
@@ -61,22 +61,27 @@ class Simulation:
         transport: Transport | None = None,
     ) -> None:
         self.settings = settings = settings or Settings()
-        self.aggregator, self.timer = settings.aggregator, Timer()
+        self.aggregator = settings.aggregator
+        self.timer = model.timer if isinstance(model, Dispatcher) else Timer()
         rng = numpy_rng(settings.seed, "partition")
         self.shards = convert("data.partition", Partition, partition).split(data, settings.workers, rng)
         with tuned(torch.device("cpu"), settings.threads):
-            self.dispatcher = Dispatcher(
-                settings.device,
-                self.timer,
-                model,
-                data,
-                seed=settings.seed,
-                precision=settings.precision,
-                loss=loss,
-                metrics=metrics,
-                transport=transport,
-                personal=settings.personal,
-                rewrite=settings.rewrite,
+            self.dispatcher = (
+                model
+                if isinstance(model, Dispatcher)
+                else Dispatcher(
+                    settings.device,
+                    self.timer,
+                    model,
+                    data,
+                    seed=settings.seed,
+                    precision=settings.precision,
+                    loss=loss,
+                    metrics=metrics,
+                    transport=transport,
+                    personal=settings.personal,
+                    rewrite=settings.rewrite,
+                )
             )
         self.model, device = self.dispatcher.flat, self.dispatcher.device
         if settings.private and self.model.buffers:
@@ -102,9 +107,12 @@ class Simulation:
         counts = [self._trainer.epoch_batches(int(worker)) for worker in spread(settings.workers, 10_000)]
         self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
         by_epochs = settings.epochs and max(math.ceil(round(settings.epochs * self.rounds_per_epoch, 6)), 1)
-        self.rounds: int = settings.rounds or int(by_epochs or DEFAULT_ROUNDS)
-        self.horizon = self.rounds  # the length of the schedules: a run that is extended keeps its first
+        # The length of the schedules and of a generation. A run that is extended keeps its first.
+        self.horizon: int = settings.rounds or int(by_epochs or DEFAULT_ROUNDS)
+        self.rounds = self.horizon * (settings.evolution.generations if settings.evolution else 1)
         self.in_step = settings.everyone_takes_part  # no worker has missed a round
+        if settings.evolution:
+            settings.evolution.check_model(self)
 
     def use(self, transport: Transport) -> None:
         """Before the first round, join other processes that hold a copy of this simulation, as after a fork."""
@@ -112,7 +120,11 @@ class Simulation:
 
     def step(self) -> Rows:
         """Run the next round, and give its rows for the log's `train`, `collectives` and `messages` tables."""
-        host, start = self.host, perf_counter()
+        host, evolution = self.host, self.settings.evolution
+        if evolution and self.round and self.round % self.horizon == 0:
+            with tuned(host.device, self.settings.threads):
+                evolution.begin(self)
+        start = perf_counter()
         host.begin_round()
         self._course = course = Course()
         with tuned(host.device, self.settings.threads), borrowed_globals():
@@ -131,12 +143,22 @@ class Simulation:
         rows = round_rows(self.round, accounts, course, self.in_step, self.aggregator.layerwise, self._clock)
         rows["train"]["seconds"] = [perf_counter() - start]
         self.timer.add("round", rows["train"]["seconds"][0])
+        if evolution and self.round % self.horizon == 0:
+            with tuned(host.device, self.settings.threads):
+                rows |= evolution.end(self)
         return rows
 
     def evaluate(self) -> Rows:
         """Test the model, and give the rows for the log's `eval` table and, on request, its `clients` table."""
         with tuned(self.host.device, self.settings.threads):
             return self._evaluator.rows()
+
+    def products(self) -> dict[str, object]:
+        """What a finished run saves, by file name. Every process calls this."""
+        products: dict[str, object] = {"model.pt": self.dispatcher.state_dict()}
+        if self.settings.personal:
+            products["personal.pt"] = self.personal_state()
+        return products | (self.settings.evolution.products(self) if self.settings.evolution else {})
 
     def personal_state(self) -> dict[int, dict[str, Tensor]]:
         """Each worker's own tensors, by their names in the model's `state_dict`."""
@@ -204,7 +226,7 @@ class Simulation:
 
     def gradients(self, group: Group, at: PerWorker[Tensor] | None = None) -> PerWorker[Tensor]:
         """Each worker's gradient on its batch for this round: at the model's weights, or at its own."""
-        self._trainer.open()
+        self._trainer.open(group)
         return lambda worker: self._trainer.gradient(worker, group.weight(worker), self._start(worker, at))
 
     def local_updates(
@@ -221,7 +243,7 @@ class Simulation:
 
         The optimizer is plain SGD unless given, and starts afresh unless `state` keeps its state.
         """
-        self._trainer.open()
+        self._trainer.open(group)
         charged = not self.settings.algorithm.decentralised
         if charged and self.model.buffers:
             self._announce(

@@ -16,7 +16,7 @@ from gradwire.data.resident import Arrays
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import Diverged
 from gradwire.fast.perceptron import Perceptron, is_hooked
-from gradwire.group import Local
+from gradwire.group import Group, Local
 from gradwire.host import Host
 from gradwire.optimizers import Optimizer, PlainSGD
 from gradwire.randomness import numpy_rng
@@ -63,7 +63,7 @@ class Trainer:
                 batch = self._fetch(worker, indices, rng)
             yield batch
 
-    def open(self) -> None:
+    def open(self, group: Group) -> None:
         """Workers are about to train. Every process calls this, whether it hosts any or not."""
         self._server_version = -1  # the version misses changes made through the module's parameters
         if self._perceptron and is_hooked(self._model.module):
