@@ -1,0 +1,100 @@
+"""A model's forward pass as a list of operators, in the one order that cuts refer to."""
+
+import hashlib
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from gradwire.errors import ConfigError, GradwireError
+
+# Whether these appear depends on strides and sizes, and so on the batch and the device.
+_INCIDENTAL = ("contiguous", "alias", "to")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One call in the forward pass. Its `name` is the same at any batch size and on any device."""
+
+    name: str  # "layer1.0.relu:relu_#2" is that module's second `relu_`
+    module: str  # the path of the innermost module that makes the call; "" is the model itself
+    kind: str  # "conv2d"
+    node: fx.Node
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An exported model. Its operators are in the order in which the model calls them."""
+
+    program: ExportedProgram
+    operators: tuple[Operator, ...]
+
+    @cached_property
+    def state(self) -> dict[fx.Node, str]:
+        """The placeholders that stand for parameters, buffers and constants, with their names in the model."""
+        targets = {spec.arg.name: spec.target for spec in self.program.graph_signature.input_specs}
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        return {node: target for node in nodes if (target := targets[node.name])}
+
+    @cached_property
+    def signature(self) -> str:
+        """Tells architectures apart by the operators that have parameters. Shapes and modes do not change it."""
+        parameters = self.program.graph_signature.inputs_to_parameters
+        modules = [
+            each.module
+            for each in self.operators
+            if any(source.name in parameters for source in each.node.all_input_nodes)
+        ]
+        return hashlib.sha256("\n".join(dict.fromkeys(modules)).encode()).hexdigest()[:16]
+
+    def find(self, name: str) -> int | None:
+        """The place of an operator. For an incidental one that this trace lacks, the place where it would be."""
+        places = {each.name: place for place, each in enumerate(self.operators)}
+        before = name.rpartition("+")[0]
+        return places.get(name, places[before] + 1 if before in places else None)
+
+
+def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
+    """Export a model, in the mode that it is in, for inputs of these shapes. It computes and changes nothing."""
+    try:
+        program = torch.export.export(
+            model, (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), strict=False
+        )
+    except GradwireError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise ConfigError(
+            f"cannot be traced by torch.export ({cause}). Its forward pass must accept the inputs, "
+            "and must not branch on their values.",
+            "model",
+        ) from error
+    return Traced(program, tuple(_operators(program.graph)))
+
+
+def _operators(graph: fx.Graph) -> list[Operator]:
+    operators: list[Operator] = []
+    calls: Counter[str] = Counter()
+    last = ""
+    for node in graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        kind = node.target.__name__.partition(".")[0]
+        if kind.startswith("_assert"):
+            continue
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        module = stack[-1][0] if stack else ""
+        if kind in _INCIDENTAL:
+            calls[f"{last}+"] += 1
+            name = f"{last}+{calls[f'{last}+']}"
+        else:
+            name = f"{module}:{kind}".lstrip(":")
+            calls[name] += 1
+            name = last = name if calls[name] == 1 else f"{name}#{calls[name]}"
+        operators.append(Operator(name, module, kind, node))
+    return operators
