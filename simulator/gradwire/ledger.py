@@ -79,6 +79,14 @@ class Ledger:
         messages = {worker: Message(bytes_down=size) for worker in workers}
         self._account.collectives.append(Collective(kind, label, messages))
 
+    def interject(self, label: str, worker: int, size: int) -> None:
+        """In the middle of its batch, a worker has joined an all-reduce and read the result.
+
+        The batch's work stays with the worker's next message, whose buckets it may overlap.
+        """
+        self._account.collectives.append(Collective("all_reduce", label, {worker: Message(size, size)}))
+        self.announce("broadcast", label, [worker], size)
+
     def log(self, worker: int | None, name: str, value: float, weight: float = 1.0) -> None:
         """Add to the weighted mean that becomes the column `name`."""
         sums = self._account.logged.setdefault(worker, {}).setdefault(name, [0.0, 0.0])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, sub
 
+from gradwire import sync_batchnorm
 from gradwire.buffer_mean import BufferMean
 from gradwire.data import Batch, Shards
 from gradwire.data.examples import Array
@@ -19,6 +20,7 @@ from gradwire.fast.perceptron import Perceptron, is_hooked
 from gradwire.group import Group, Local
 from gradwire.host import Host
 from gradwire.optimizers import Optimizer, PlainSGD
+from gradwire.plugins import PerWorker
 from gradwire.randomness import numpy_rng
 from gradwire.settings import Settings
 from gradwire.timer import now
@@ -43,6 +45,10 @@ class Trainer:
         self._plain = PlainSGD()
         many = settings.cohort_size >= _FEWEST_WORKERS and settings.algorithm.sends == "steps"
         self._perceptron = dispatcher.perceptron(settings.batch_size) if many else None
+        self._sync = getattr(dispatcher, "sync_batchnorm", None)
+        if self._sync:
+            sync_batchnorm.check_settings(settings)
+            self._sync.on_sum = self._count_statistics
         self.personal: Local[list[Tensor]] | None = None
         if settings.personal:
             self._initial = self._model.read_personal()
@@ -76,6 +82,21 @@ class Trainer:
         buffers, self._buffers = self._buffers, None
         if buffers and not skipped:
             buffers.finish()
+
+    def gradients(self, group: Group, at: PerWorker[Tensor | None]) -> PerWorker[Tensor]:
+        """Each worker's gradient, at its own weights or else at the model's."""
+        self.open(group)
+
+        def gradient(worker: int) -> Tensor:
+            if self._sync:
+                self._sync.weight = group.weight(worker)
+            return self.gradient(worker, group.weight(worker), at(worker))
+
+        if not self._sync:
+            return gradient
+        # All at once and now, since a plugin might ask for only some of them.
+        sync_batchnorm.check_processes(len(group.ids), self._host.transport.size)
+        return group.run(gradient)
 
     def gradient(self, worker: int, weight: int, at: Tensor | None) -> Tensor:
         """The gradient of the worker's next batch."""
@@ -209,6 +230,10 @@ class Trainer:
                 worker, (inputs, labels), {n: s / len(labels) for n, s in zip(names, sums, strict=True)}
             )
         return self._finite(worker, self._update)
+
+    def _count_statistics(self, nbytes: int) -> None:
+        if (worker := self._host.worker) is not None:
+            self._host.ledger.interject("sync_batchnorm", worker, nbytes)
 
     def _log(self, worker: int, batch: Batch, metrics: dict[str, float]) -> None:
         if not math.isfinite(metrics[self._dispatcher.loss_name]):
