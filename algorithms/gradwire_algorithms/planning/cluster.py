@@ -1,0 +1,84 @@
+"""Devices, and the links between them."""
+
+import difflib
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from annotated_types import Ge, Le
+from numpy.typing import NDArray
+
+from gradwire import Bandwidth, ConfigError, Options, Size
+
+MOST_DEVICES = 256
+
+
+def _at_least_one(value: float | None, key: str, unit: str) -> None:
+    if value is not None and value < 1:
+        raise ConfigError(f"must be at least 1 {unit}, not {value}. Leave it out for no limit.", key)
+
+
+@dataclass(frozen=True)
+class Device(Options):
+    """At `speed` 2 it computes in half the profile's time. Without `memory`, everything fits."""
+
+    name: str
+    speed: Annotated[float, Ge(1e-4), Le(1e6)] = 1.0
+    memory: Size | None = None
+
+    def check(self) -> None:
+        if not self.name.strip():
+            raise ConfigError("is empty.", "name")
+        _at_least_one(self.memory, "memory", "B")
+
+
+@dataclass(frozen=True)
+class Link(Options):
+    """The bandwidth between any two of some devices, either way."""
+
+    between: tuple[str, ...]
+    bandwidth: Bandwidth
+
+    def check(self) -> None:
+        if len(self.between) < 2 or len(set(self.between)) < len(self.between):
+            raise ConfigError(f"must name two or more different devices, not {list(self.between)}.", "between")
+        _at_least_one(self.bandwidth, "bandwidth", "B/s")
+
+
+@dataclass(frozen=True)
+class Cluster(Options):
+    """A cluster file. `bandwidth` is between devices that share no link, and by default unlimited."""
+
+    devices: tuple[Device, ...]
+    bandwidth: Bandwidth | None = None
+    links: tuple[Link, ...] = ()
+    flops_per_second: Annotated[float, Ge(1)] = 1e13  # at speed 1, for profiles without times
+
+    def check(self) -> None:
+        names = [device.name for device in self.devices]
+        if not 1 <= len(names) <= MOST_DEVICES:
+            raise ConfigError(f"must list from 1 to {MOST_DEVICES} devices, not {len(names)}.", "devices")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f'two are named "{twice[0]}".', "devices")
+        for name in (name for link in self.links for name in link.between if name not in names):
+            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+            raise ConfigError(f'there is no device "{name}". Did you mean "{nearest}"?', "links.between")
+        _at_least_one(self.bandwidth, "bandwidth", "B/s")
+        self.bandwidths()
+
+    def bandwidths(self) -> NDArray[np.float64]:
+        """Bytes per second between each two devices. Of two links that list both, the shorter list decides."""
+        places = {device.name: place for place, device in enumerate(self.devices)}
+        matrix = np.full((len(places), len(places)), float(self.bandwidth or math.inf))
+        decided: dict[tuple[str, str], Link] = {}
+        for link in sorted(self.links, key=lambda link: len(link.between)):
+            for a, b in itertools.combinations(sorted(link.between), 2):
+                first = decided.setdefault((a, b), link)
+                if len(first.between) == len(link.between) and first.bandwidth != link.bandwidth:
+                    both = f"{first.bandwidth} and {link.bandwidth}"
+                    raise ConfigError(f'"{a}" and "{b}" are linked twice, at {both}.', "links")
+                matrix[places[a], places[b]] = matrix[places[b], places[a]] = first.bandwidth
+        np.fill_diagonal(matrix, math.inf)
+        return matrix

@@ -1,0 +1,143 @@
+"""A plan: what `--json` prints, what `--out` saves, and what a run reads."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradwire.options import Count
+from gradwire.pipeline.graph import OperatorGraph
+from gradwire.text import read_text
+from gradwire_algorithms.planning.costs import Problem, Schedule, Split
+from gradwire_algorithms.planning.parmesan import Solution, even_split
+from gradwire_algorithms.planning.schedules import Step, timetable
+from gradwire_experiments.planning import documents
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Times are for one micro-batch, but for `batch_seconds`. docs/planning.md describes each key."""
+
+    model: str
+    signature: str
+    schedule: Schedule
+    microbatches: Count
+    microbatch_size: int | None
+    replicas: Count
+    bottleneck_seconds: float
+    lower_bound_seconds: float
+    optimal: bool
+    even_split_seconds: float
+    even_split_fits: bool
+    batch_seconds: float
+    examples_per_second: float | None
+    bubble: float
+    operators: int
+    clusters: int | None
+    forward_flops: int | None
+    parameter_bytes: int
+    measured: str | None
+    unused_devices: list[str]
+    stages: list[dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        if not self.stages or not all(isinstance(stage.get("first"), str) for stage in self.stages):
+            raise ValueError('it needs stages, each with the name of its "first" operator')
+
+    @property
+    def cuts(self) -> tuple[str, ...]:
+        """The operators that start a stage, without the model's first."""
+        return tuple(stage["first"] for stage in self.stages[1:])
+
+    def steps(self) -> list[Step]:
+        """The schedule of one batch."""
+        return _steps(self.schedule, self.microbatches, self.stages)
+
+    def json(self) -> str:
+        return documents.dumps("plan", dataclasses.asdict(self), indent=2)
+
+
+def read_plan(path: Path) -> Plan:
+    """The plan that `gradwire plan --out` saved."""
+    return documents.loads("plan", Plan, read_text(path), path)
+
+
+def describe(graph: OperatorGraph, problem: Problem, solution: Solution, names: list[str]) -> Plan:
+    """Spell out a solution. `names` are the devices'."""
+    stages, even = _stages(graph, problem, solution.split, names), even_split(problem)
+    steps = _steps(problem.schedule, problem.microbatches, stages)
+    batch_seconds, busy = max(step.end for step in steps), sum(step.end - step.start for step in steps)
+    examples = graph.examples * problem.microbatches * problem.replicas
+    seconds = problem.bottleneck(solution.split)
+    return Plan(
+        model=graph.model,
+        signature=graph.signature,
+        schedule=problem.schedule,
+        microbatches=problem.microbatches,
+        microbatch_size=graph.examples or None,
+        replicas=problem.replicas,
+        bottleneck_seconds=seconds,
+        lower_bound_seconds=solution.lower_bound,
+        optimal=solution.lower_bound >= seconds,
+        even_split_seconds=problem.bottleneck(even),
+        even_split_fits=not problem.missing_bytes(even),
+        batch_seconds=batch_seconds,
+        examples_per_second=examples / batch_seconds if examples and batch_seconds else None,
+        bubble=max(1 - busy / (len(stages) * batch_seconds), 0.0) if batch_seconds else 0.0,
+        operators=len(graph.operators),
+        clusters=solution.clusters or None,
+        forward_flops=graph.forward_flops if graph.signature else None,
+        parameter_bytes=graph.parameter_bytes,
+        measured=graph.measured or None,
+        unused_devices=[name for name in names if not any(name in stage["devices"] for stage in stages)],
+        stages=stages,
+    )
+
+
+def _stages(graph: OperatorGraph, problem: Problem, split: Split, names: list[str]) -> list[dict[str, Any]]:
+    chain, hardware, teams, places = problem.chain, problem.hardware, split.teams, problem.places(split)
+    boundaries = [0.0, *map(problem.boundary_seconds, places[1:], teams, teams[1:]), 0.0]
+    stages, devices = [], teams[0]
+    for s, (team, seconds) in enumerate(zip(teams, problem.stage_seconds(split), strict=True)):
+        if s:  # each replica keeps its place in the list
+            partners = dict(zip(teams[s - 1], hardware.link(teams[s - 1], team)[1], strict=True))
+            devices = tuple(partners[device] for device in devices)
+        start, end, depth = places[s], places[s + 1], len(teams) - s
+        own = range(split.cuts[s], split.cuts[s + 1])
+        speed, limit = hardware.speed(team), hardware.memory(team)
+        forward = float(chain.forward_seconds[end] - chain.forward_seconds[start]) / speed
+        gradients = float(chain.gradients[end] - chain.gradients[start])
+        flops = sum(graph.operators[place].forward_flops for place in own)
+        stages.append(
+            {
+                "devices": [names[device] for device in devices],
+                "first": graph.operators[own[0]].name,
+                "last": graph.operators[own[-1]].name,
+                "operators": len(own),
+                "seconds": seconds,
+                "forward_seconds": forward,
+                "backward_seconds": max(float(chain.seconds[end] - chain.seconds[start]) / speed - forward, 0.0),
+                "transfer_seconds": float(boundaries[s] + boundaries[s + 1]),
+                "all_reduce_seconds": gradients * hardware.all_reduce_seconds_per_byte(team),
+                "forward_flops": flops if graph.signature else None,
+                "sent_bytes": int(chain.crossing[end]),
+                "parameter_bytes": sum(w.nbytes for w in graph.weights if any(u in own for u in w.users)),
+                "activation_bytes": int(chain.activation_bytes(start, end)),
+                "in_flight": problem.in_flight(depth),
+                "memory_bytes": int(problem.memory_bytes(start, end, depth)),
+                "memory_limit_bytes": int(limit) if limit < float("inf") else None,
+            }
+        )
+    return stages
+
+
+def _steps(schedule: Schedule, microbatches: int, stages: list[dict[str, Any]]) -> list[Step]:
+    seconds = [
+        (
+            stage["forward_seconds"] + stage["transfer_seconds"] / 2,
+            stage["backward_seconds"] + stage["transfer_seconds"] / 2,
+            stage["all_reduce_seconds"],
+        )
+        for stage in stages
+    ]
+    return timetable(schedule, microbatches, seconds)

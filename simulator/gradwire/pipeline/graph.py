@@ -1,0 +1,77 @@
+"""A model's profile: its operators in one topological order, and the tensors between them. It needs no torch."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from gradwire.options import Natural, NonNegative
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one operator costs for one micro-batch. Its seconds count only if the graph was `measured`."""
+
+    name: str
+    forward_flops: Natural = 0
+    backward_flops: Natural = 0
+    forward_seconds: NonNegative = 0.0
+    backward_seconds: NonNegative = 0.0
+    activation_bytes: Natural = 0  # kept for the backward pass, and by no earlier operator
+    may_start_stage: bool = True
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A tensor between operators. The model's input comes from -1, and its output goes one past the last."""
+
+    nbytes: Natural
+    producer: int
+    consumers: tuple[Natural, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer. Every stage with one of its `users` holds a copy."""
+
+    nbytes: Natural
+    users: tuple[Natural, ...]
+    trained: bool = True
+
+
+@dataclass(frozen=True)
+class OperatorGraph:
+    """Cut c is the place before `operators[c]`, and a stage is the operators between two cuts."""
+
+    model: str
+    operators: tuple[Work, ...]
+    edges: tuple[Edge, ...]
+    weights: tuple[Weight, ...]
+    measured: str = ""  # where the operators were timed
+    examples: Natural = 0  # in the micro-batch, or 0 if that is unknown
+    signature: str = ""  # `Traced.signature`, if it was traced
+
+    def __post_init__(self) -> None:
+        count = len(self.operators)
+        if not count:
+            raise ValueError("it has no operators")
+        if any(not -1 <= edge.producer < user <= count for edge in self.edges for user in edge.consumers):
+            raise ValueError("its operators are not in topological order")
+        if any(not weight.users or max(weight.users) >= count for weight in self.weights):
+            raise ValueError("a weight belongs to no operator")
+
+    @property
+    def forward_flops(self) -> int:
+        """Of the whole model, for one micro-batch."""
+        return sum(each.forward_flops for each in self.operators)
+
+    @property
+    def parameter_bytes(self) -> int:
+        """Of the whole model, with its buffers."""
+        return sum(weight.nbytes for weight in self.weights)
+
+    def timed(self, seconds: list[tuple[float, float]], where: str) -> "OperatorGraph":
+        """The same graph, with each operator's forward and backward time."""
+        operators = tuple(
+            dataclasses.replace(each, forward_seconds=forward, backward_seconds=backward)
+            for each, (forward, backward) in zip(self.operators, seconds, strict=True)
+        )
+        return dataclasses.replace(self, operators=operators, measured=where)
