@@ -167,7 +167,7 @@ def test_a_client_has_one_number_in_both_splits(npz):
         ({"subset": 1.0}, "subset: 1.0 could mean one example or all"),
         ({"test_subset": 2.5}, "test_subset: expected a number of examples"),
         ({"validation": 12}, "validation: holds out all"),
-        ({"augment": True}, "augment: crops and flips images"),
+        ({"augment": True}, "augment: is for images"),
         ({"subest": 3}, 'Did you mean "subset"'),
     ],
 )

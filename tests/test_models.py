@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gradwire import ConfigError
-from gradwire.models import MODELS, Model
+from gradwire.models import Model
 
 CIFAR = (3, 32, 32)
 SIZES = {
@@ -22,7 +22,7 @@ def create(table, shape=CIFAR, classes=10, seed=0):
     return Model.build(table).create(shape, classes, seed)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", SIZES)
 def test_models_have_their_published_sizes_and_every_parameter_gets_a_gradient(name):
     model = create(name)
     assert sum(parameter.numel() for parameter in model.parameters()) == SIZES[name]

@@ -11,7 +11,7 @@ from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError, suggest
-from gradwire.models import MODELS
+from gradwire.models import MODELS, zoo
 from gradwire.options import Options
 
 KINDS = (
@@ -45,12 +45,20 @@ def entries(which: str | None = None) -> list[Entry]:
     """Every plugin, or those of one kind or name."""
     found = [(kind, name) for kind in KINDS for name in sorted(_loaders(kind))]
     if which is not None:
-        chosen = [pair for pair in found if registry.match(which, [*pair, f"{pair[0]}s"])]
+        words = {pair: (*pair, f"{pair[0]}s") for pair in found}
+        meant = registry.match(which, (word for each in words.values() for word in each))
+        chosen = [pair for pair in found if meant in words[pair]]
         if not chosen:
             names = {word for kind, name in found for word in (f"{kind}s", name)}
             raise ConfigError(f'there is no plugin or kind "{which}". {suggest(which, names)}')
         found = chosen
-    return [_entry(kind, name) for kind, name in found]
+    names = {name for _, name in found}
+    return [_entry(kind, name) for kind, name in found if _short_name(name) not in names - {name}]
+
+
+def from_torchvision(entry: Entry) -> bool:
+    """Whether this is one of torchvision's classifiers."""
+    return entry.kind == "model" and zoo.torchvision_name(entry.name) is not None
 
 
 def spell(entry: Entry) -> str:
@@ -67,6 +75,12 @@ def spell(entry: Entry) -> str:
         f"{key}={'(required)' if key in entry.required else value(default)}"
         for key, default in entry.options.items()
     )
+
+
+def _short_name(name: str) -> str:
+    """`torchvision/alexnet` is `alexnet`, but `torchvision/resnet18` is not `resnet18`."""
+    short = zoo.torchvision_name(name)
+    return short if short and short not in zoo.OWN else name
 
 
 def _loaders(kind: str) -> dict[str, Callable[[], Any]]:

@@ -11,17 +11,30 @@ from gradwire.errors import ConfigError
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the batch's mean
 Metrics = Callable[[Tensor, Tensor], Mapping[str, Tensor | float]]  # likewise, by name
 
+IGNORED = -100  # the label of a position that counts for nothing, such as a token that was not masked
+
 _TAKEN = ("round", "worker", "examples", "lr")  # columns of the tables that metrics go into
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The default loss."""
-    return torch.nn.functional.cross_entropy(logits, labels)
+    """The default loss. Classes are on axis 1, also where there is a label for each token or pixel."""
+    if labels.dim() == 1 or labels.is_floating_point():
+        return torch.nn.functional.cross_entropy(logits, labels)
+    losses = torch.nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none")
+    return _mean_of_examples(losses, labels)
 
 
 def accuracies(logits: Tensor, labels: Tensor) -> dict[str, float]:
     """The default metrics, as fractions. Of classes that tie, the lowest is the prediction."""
     best = logits.topk(min(5, logits.shape[1]), dim=1).indices
+    if labels.dim() > 1:
+        hits = {
+            "top1_accuracy": logits.argmax(1) == labels,
+            "top5_accuracy": (best == labels[:, None]).any(1),
+        }
+        return {
+            name: float(_mean_of_examples(hit.cpu().double(), labels.cpu())) for name, hit in hits.items()
+        }
     return {
         "top1_accuracy": int((logits.argmax(1) == labels).sum()) / labels.numel(),
         "top5_accuracy": int((best == labels.unsqueeze(1)).sum()) / labels.numel(),
@@ -58,6 +71,16 @@ def checked_metrics(function: Metrics, loss_name: str) -> Metrics:
         return values
 
     return metrics
+
+
+def _mean_of_examples(values: Tensor, labels: Tensor) -> Tensor:
+    """Each example's mean over its counted positions, averaged. `values` is zero at the others.
+
+    Batches, micro-batches and workers are weighted by their examples, so only this mean is the same
+    however the examples are grouped.
+    """
+    counted = (labels != IGNORED).flatten(1).sum(1)
+    return (values.flatten(1).sum(1) / counted.clamp(min=1)).mean()
 
 
 def _describe(value: object) -> str:

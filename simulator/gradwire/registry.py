@@ -21,10 +21,13 @@ _FILE_MODULE = "_gradwire_file_"
 def match(name: str, choices: Iterable[str]) -> str | None:
     """The choice that `name` spells, whatever its case and hyphens: `CIFAR-10` is `cifar10`."""
 
-    def plain(text: str) -> str:
-        return re.sub(r"[-_ ]", "", text.lower())
+    def plain(text: str, separator: str = "") -> str:
+        return re.sub(r"[-_ ]", separator, text.lower())
 
-    return next((choice for choice in choices if plain(choice) == plain(name)), None)
+    # Where the separators stand decides between names such as regnet_x_1_6gf and regnet_x_16gf.
+    wanted = plain(name)
+    alike = [choice for choice in choices if plain(choice) == wanted]
+    return min(alike, key=lambda choice: (plain(choice, "_") != plain(name, "_"), len(choice)), default=None)
 
 
 def misspells(word: str, meant: str) -> bool:

@@ -16,4 +16,7 @@ class LabelFlip(Attack):
             raise ConfigError(
                 "label_flip needs class labels, and this data set has float targets.", "attack.name"
             )
-        return batch[0], classes - 1 - batch[1]
+        inputs, labels = batch
+        return inputs, labels.where(
+            labels < 0, classes - 1 - labels
+        )  # a negative label marks an ignored position

@@ -24,6 +24,10 @@ def listing(
     if as_json:
         print(json.dumps([dataclasses.asdict(entry) for entry in entries], indent=2, default=str))
         return
+    if len(many := [entry for entry in entries if catalogue.from_torchvision(entry)]) > 1:
+        names = ", ".join(entry.name for entry in many)
+        entries = [entry for entry in entries if entry not in many]
+        entries.append(catalogue.Entry("model", "torchvision's classifiers", names))
     width = max(min(shutil.get_terminal_size().columns, 110), 40)
     for kind, group in groupby(entries, key=lambda entry: entry.kind):
         print(f"{kind}s")

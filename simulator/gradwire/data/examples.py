@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -70,8 +71,12 @@ class Data:
 
     def to(self, device: torch.device | str) -> "Data":
         """The same data, with its batches on `device`."""
-        validation = None if self.validation is None else self.validation.to(device)
-        return replace(self, train=self.train.to(device), test=self.test.to(device), validation=validation)
+        return self.map(lambda split: split.to(device))
+
+    def map(self, change: Callable[[Examples], Examples]) -> "Data":
+        """The data with each split changed."""
+        validation = None if self.validation is None else change(self.validation)
+        return replace(self, train=change(self.train), test=change(self.test), validation=validation)
 
     def fingerprint(self) -> str:
         """A digest of the shapes, all labels and client ids, and a sample of the inputs."""

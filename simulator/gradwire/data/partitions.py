@@ -213,6 +213,11 @@ def _class_labels(data: Data, name: str) -> Array:
         raise ConfigError(
             f'"{name}" needs class labels, and this data set has float targets.', "data.partition"
         )
+    if data.train.labels.ndim > 1:
+        raise ConfigError(
+            f'"{name}" needs one label an example, and this data set has one for each token or pixel.',
+            "data.partition",
+        )
     return data.train.labels
 
 

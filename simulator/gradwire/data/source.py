@@ -5,20 +5,24 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import platformdirs
+from annotated_types import Le
 from pydantic import Strict
 
 from gradwire import registry
+from gradwire.data.augmentation import ResizedCrop
 from gradwire.data.examples import Array, Data
 from gradwire.data.partitions import IID, Partition
+from gradwire.data.resized import Resized
 from gradwire.errors import ConfigError
-from gradwire.options import Plugin, Positive, option_types, split_name
+from gradwire.options import Count, Fraction, Plugin, Positive, option_types, split_name
 from gradwire.randomness import numpy_rng
 
 Amount = Annotated[int, Strict()] | Positive  # a count, or a fraction below 1
+Pixels = Annotated[Count, Le(16_384)]
 
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest file times in use
 _last_read: list[tuple[object, Data]] = []
@@ -32,6 +36,9 @@ class Source(Plugin, ABC):
 
     path: Path | None = None
     augment: bool | None = None
+    crop: Literal["padded", "resized"] | None = None
+    min_crop_area: Fraction | None = None
+    image_size: Pixels | None = None
     partition: Partition = field(default_factory=IID)
     subset: Amount | None = None
     test_subset: Amount | None = None
@@ -41,6 +48,8 @@ class Source(Plugin, ABC):
         super().__post_init__()
         for key in ("subset", "test_subset", "validation"):
             object.__setattr__(self, key, _checked_amount(key, getattr(self, key)))
+        if self.min_crop_area is not None and self.crop != "resized":
+            raise ConfigError('is for crop = "resized". Set that too, or leave it out.', "min_crop_area")
 
     @classmethod
     def build(cls, value: Any) -> Self:
@@ -70,7 +79,7 @@ class Source(Plugin, ABC):
         return self.path or Path(default).expanduser().absolute()
 
     def load(self) -> Data:
-        """The data as a run sees it: with the validation split held out, subsets taken, and augmented."""
+        """The data as a run sees it: with the validation split held out, subsets taken, resized and augmented."""
         data = self._read_once()
         if self.validation is not None:
             if len(held := _choose("validation", self.validation, len(data.train))) == len(data.train):
@@ -83,16 +92,38 @@ class Source(Plugin, ABC):
             tested = _choose("test_subset", self.test_subset, len(data.test))
             clients = None if data.test_clients is None else data.test_clients[tested]
             data = replace(data, test=data.test.subset(tested), test_clients=clients)
-        return self._augment(data)
+        return self._transform(data)
 
-    def _augment(self, data: Data) -> Data:
-        if self.augment and not is_image(data.input_shape):
-            raise ConfigError(
-                f"crops and flips images of shape (channels, height, width), but these inputs have shape "
-                f"{data.input_shape}. Leave it out.",
-                "data.augment",
-            )
-        return data if self.augment is None else replace(data, train=data.train.augmented(self.augment))
+    def _transform(self, data: Data) -> Data:
+        """`data` as the keys `augment`, `crop` and `image_size` ask."""
+        augment, crop, size = map(self._applied, ("augment", "crop", "image_size"))
+        for key, value in (("augment", augment), ("crop", crop), ("image_size", size)):
+            if value and not is_image(data.input_shape):
+                raise ConfigError(
+                    f"is for images of shape (channels, height, width), but these inputs have shape "
+                    f"{data.input_shape}. Leave it out.",
+                    f"data.{key}",
+                )
+            if value and data.classes and data.train.labels.ndim > 1:
+                raise ConfigError("would part the pixels from their labels. Leave it out.", f"data.{key}")
+        if augment is not None or crop:
+            data = replace(data, train=data.train.augmented(augment is not False))
+        shape = (data.input_shape[0], size, size) if size else data.input_shape
+        if shape == data.input_shape and crop != "resized":
+            return data
+        data = data.map(lambda split: Resized(split, shape[1:], self._resized_crop()))
+        return replace(data, input_shape=shape)
+
+    def _applied(self, key: str) -> Any:
+        """A key's value, or None if `read` has seen to it."""
+        return None if key in self._own_keys() else getattr(self, key)
+
+    def _own_keys(self) -> set[str]:
+        """The keys that `read` acts on."""
+        return set(option_types(type(self))) - set(option_types(Source))
+
+    def _resized_crop(self) -> ResizedCrop | None:
+        return ResizedCrop(self.min_crop_area or ResizedCrop.min_area) if self.crop == "resized" else None
 
     def _read_once(self) -> Data:
         key = self._read_key()
@@ -115,7 +146,7 @@ class Source(Plugin, ABC):
         # A file that was written a moment ago could change again and keep its time.
         if any(abs(time.time_ns() - stat.st_mtime_ns) < _CLOCK_TICK_NS for stat in stats):
             return None
-        own = {key: getattr(self, key) for key in option_types(type(self)) if key not in option_types(Source)}
+        own = {key: getattr(self, key) for key in sorted(self._own_keys())}
         stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return type(self), own, self.location(), files, stamps
 

@@ -7,14 +7,18 @@ from typing import Annotated
 
 import numpy as np
 import psutil
-from annotated_types import Ge, MinLen
+from annotated_types import Ge, Le, MinLen
 
 from gradwire.data.examples import Data
 from gradwire.data.resident import Arrays
-from gradwire.data.source import Source
+from gradwire.data.source import Pixels, Source
 from gradwire.errors import ConfigError
-from gradwire.options import Count, NonNegative
+from gradwire.objective import IGNORED
+from gradwire.options import Count, Fraction, NonNegative
 from gradwire.randomness import numpy_rng
+
+_MASK = 1  # the token that hides another. Token 0 is left for padding, as in BERT
+_TOPIC = 4  # tokens in a topic
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,7 @@ class Synthetic(Source):
         return []
 
     def read(self) -> Data:
-        needed = 4 * math.prod(self.shape) * (self.examples + self.test_examples + self.classes)
-        if needed > (memory := psutil.virtual_memory().total):
-            raise ConfigError(
-                f"these examples take {needed / 1e9:,.1f} GB, and the machine has {memory / 1e9:,.1f} GB. "
-                "Ask for fewer, or for a smaller shape.",
-                "examples",
-            )
+        _check_memory(4 * math.prod(self.shape) * (self.examples + self.test_examples + self.classes))
         # An image's pattern is a grid of 4×4 patches, so that it outlasts pooling and cropping.
         grid = self.shape if len(self.shape) != 3 else (self.shape[0], 4, 4)
         patterns = numpy_rng("synthetic", "patterns").standard_normal((self.classes, *grid), np.float32)
@@ -56,3 +54,77 @@ class Synthetic(Source):
             return Arrays(inputs, labels)
 
         return Data(draw("train", self.examples), draw("test", self.test_examples), self.classes, self.shape)
+
+
+@dataclass(frozen=True)
+class Tokens(Source):
+    """Sequences for a masked language model. Each has a topic: a few tokens, from which it draws at random."""
+
+    examples: Count = 2048
+    test_examples: Count = 512
+    length: Annotated[int, Ge(2)] = 32
+    vocabulary: Annotated[int, Ge(2 + 2 * _TOPIC), Le(100_000_000)] = 128
+    masked: Fraction = 0.15  # the share of each sequence that is hidden, and is to be predicted
+
+    def files(self) -> list[Path]:
+        return []
+
+    def read(self) -> Data:
+        _check_memory(32 * self.length * (self.examples + self.test_examples))
+        hidden = max(1, round(self.masked * self.length))
+
+        def draw(split: str, count: int) -> Arrays:
+            rng = numpy_rng("tokens", split)
+            topics = rng.integers((self.vocabulary - _MASK - 1) // _TOPIC, size=(count, 1))
+            tokens = _MASK + 1 + _TOPIC * topics + rng.integers(_TOPIC, size=(count, self.length))
+            masked = rng.permuted(np.tile(np.arange(self.length) < hidden, (count, 1)), axis=1)
+            return Arrays(np.where(masked, _MASK, tokens), np.where(masked, tokens, IGNORED))
+
+        train, test = draw("train", self.examples), draw("test", self.test_examples)
+        return Data(train, test, self.vocabulary, (self.length,))
+
+
+@dataclass(frozen=True)
+class Masks(Source):
+    """Images for segmentation: rectangles on a background, in a colour for each class, plus Gaussian noise."""
+
+    examples: Count = 256
+    test_examples: Count = 64
+    classes: Annotated[int, Ge(2), Le(1_000_000)] = 4
+    image_size: Annotated[Pixels, Ge(4)] = 64
+    noise: NonNegative = 1.0  # its deviation; the colours' is 1
+
+    def files(self) -> list[Path]:
+        return []
+
+    def read(self) -> Data:
+        size = self.image_size
+        _check_memory(20 * size**2 * (self.examples + self.test_examples))
+        colours = numpy_rng("masks", "colours").standard_normal((3, self.classes), np.float32)
+
+        def draw(split: str, count: int) -> Arrays:
+            rng = numpy_rng("masks", split)
+            labels = np.zeros((count, size, size), np.int64)
+            inputs = rng.standard_normal((count, 3, size, size), np.float32)
+            for image, mask in zip(inputs, labels, strict=True):
+                for label in rng.integers(1, self.classes, size=3):
+                    height, width = rng.integers(size // 4, 3 * size // 4 + 1, size=2)
+                    top, left = rng.integers([size - height + 1, size - width + 1])
+                    mask[top : top + height, left : left + width] = label
+                image[:] = (colours[:, mask] + self.noise * image) / math.hypot(1, self.noise)
+            return Arrays(inputs, labels)
+
+        train, test = draw("train", self.examples), draw("test", self.test_examples)
+        return Data(train, test, self.classes, (3, size, size))
+
+    def _own_keys(self) -> set[str]:
+        return super()._own_keys() | {"image_size"}
+
+
+def _check_memory(needed_bytes: int) -> None:
+    if needed_bytes > (memory := psutil.virtual_memory().total):
+        raise ConfigError(
+            f"these examples take {needed_bytes / 1e9:,.1f} GB, and the machine has {memory / 1e9:,.1f} GB. "
+            "Ask for fewer, or for smaller ones.",
+            "examples",
+        )

@@ -38,7 +38,7 @@ class UserData(Source):
     def check(self) -> None:
         object.__setattr__(self, "name", absolute(self.name))
         function = load_function(self.name)
-        for key in ("name", "partition", "subset", "test_subset", "validation"):
+        for key in ("name", "crop", "min_crop_area", "partition", "subset", "test_subset", "validation"):
             if key in parameters(function):
                 problem = f'{self.name} has an argument "{key}", which is one of this table\'s own keys.'
                 raise ConfigError(f"{problem} Give the argument another name.", "name")
@@ -75,12 +75,13 @@ class UserData(Source):
         shared: dict[str, Any] = {}
         if "path" in declared and (self.path or declared["path"]):
             shared["path"] = self.location()
-        if "augment" in declared and self.augment is not None:
-            shared["augment"] = self.augment
+        for key in ("augment", "image_size"):
+            if key in declared and getattr(self, key) is not None:
+                shared[key] = getattr(self, key)
         return shared
 
-    def _augment(self, data: Data) -> Data:
-        return data if "augment" in self._shared() else super()._augment(data)
+    def _own_keys(self) -> set[str]:
+        return super()._own_keys() | self._shared().keys()
 
 
 class DatasetExamples(Examples):

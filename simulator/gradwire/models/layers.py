@@ -1,7 +1,8 @@
-"""What the convolutional models share."""
+"""What the built-in models share: norms, and checks that the inputs suit them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from annotated_types import Le
 from torch import nn
 
 from gradwire.data.source import is_image
@@ -10,6 +11,9 @@ from gradwire.options import Count
 
 Norm = Literal["batch", "group"]
 Shape = tuple[Count, ...]
+Classes = Annotated[Count, Le(100_000_000)]
+Depth = Annotated[Count, Le(10_000)]
+Width = Annotated[Count, Le(1_000_000)]
 
 
 def norm_layer(norm: Norm, channels: int) -> nn.Module:
@@ -38,5 +42,39 @@ def image_shape(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int, 
         problem = (
             f"{model} takes images of at least {smallest}×{smallest} pixels, but these have {height}×{width}."
         )
-        raise ConfigError(f'{problem} Use larger images, or "resnet20" or "logreg".', "model.name")
+        raise ConfigError(f'{problem} Set data.image_size, or use "resnet20" or "logreg".', "model.name")
     return channels, height, width
+
+
+def colour_image(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int]:
+    """Height and width, for a model that takes three channels."""
+    channels, height, width = image_shape(model, shape, smallest)
+    if channels != 3:
+        problem = f"{model} takes images of 3 channels, but these have {channels}."
+        raise ConfigError(f'{problem} Store them in colour, or use "resnet20" or "cnn".', "model.name")
+    return height, width
+
+
+def square_image(model: str, shape: Shape, multiple: int) -> int:
+    """The side of the images, for a model that cuts them into squares of `multiple` pixels."""
+    height, width = colour_image(model, shape)
+    if height != width or height % multiple:
+        fitting = -(-max(height, width) // multiple) * multiple
+        raise ConfigError(
+            f"{model} takes square images whose side is a multiple of {multiple} pixels, but these have "
+            f"{height}×{width}. Set data.image_size, such as to {fitting}.",
+            "model.name",
+        )
+    return height
+
+
+def attention_heads(width: int, heads: int | None, each: int) -> int:
+    """`heads`, or by default one for `each` channels, if they divide the width."""
+    count = heads or max(width // each, 1)
+    if width % count:
+        raise ConfigError(
+            f"is {width}, which {count} heads cannot share equally. Choose a multiple of {heads or each}, "
+            "or set model.heads.",
+            "model.width",
+        )
+    return count

@@ -10,12 +10,11 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gradwire.models.layers import Norm, Shape, image_shape, norm_layer
-from gradwire.options import Count
+from gradwire.models.layers import Classes, Norm, Shape, image_shape, norm_layer
 
 
 def resnet20(
-    input_shape: Shape = (3, 32, 32), num_classes: Count = 10, norm: Norm = "batch"
+    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
 ) -> nn.Sequential:
     """ResNet-20, with shortcuts that have no parameters."""
     channels, _, _ = image_shape("resnet20", input_shape)
@@ -24,7 +23,7 @@ def resnet20(
 
 
 def resnet18(
-    input_shape: Shape = (3, 32, 32), num_classes: Count = 10, norm: Norm = "batch"
+    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
 ) -> nn.Sequential:
     """ResNet-18, with a 3×3 stem and no max-pool."""
     channels, _, _ = image_shape("resnet18", input_shape)
@@ -32,7 +31,7 @@ def resnet18(
 
 
 def resnet50(
-    input_shape: Shape = (3, 32, 32), num_classes: Count = 10, norm: Norm = "batch"
+    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
 ) -> nn.Sequential:
     """ResNet-50, with a 3×3 stem and no max-pool."""
     channels, _, _ = image_shape("resnet50", input_shape)

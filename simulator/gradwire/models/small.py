@@ -5,13 +5,12 @@ from typing import Literal
 
 from torch import nn
 
-from gradwire.models.layers import Shape, image_shape, norm_layer
-from gradwire.options import Count
+from gradwire.models.layers import Classes, Shape, image_shape, norm_layer
 
 
 def cnn(
     input_shape: Shape = (3, 32, 32),
-    num_classes: Count = 10,
+    num_classes: Classes = 10,
     norm: Literal["none", "batch", "group"] = "none",
 ) -> nn.Sequential:
     """Two convolutions and two dense layers, with dropout (Reddi et al., 2021)."""
@@ -35,7 +34,7 @@ def cnn(
     )
 
 
-def logreg(input_shape: Shape = (3, 32, 32), num_classes: Count = 10) -> nn.Sequential:
+def logreg(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10) -> nn.Sequential:
     """Logistic regression: one linear layer, on inputs of any shape."""
     as_vectors = nn.Flatten() if input_shape else nn.Unflatten(0, (-1, 1))
     return _xavier(as_vectors, nn.Linear(math.prod(input_shape), num_classes))

@@ -4,11 +4,10 @@ from collections import OrderedDict
 
 from torch import nn
 
-from gradwire.models.layers import Norm, Shape, image_shape, norm_layer
-from gradwire.options import Count
+from gradwire.models.layers import Classes, Norm, Shape, image_shape, norm_layer
 
 
-def vgg16(input_shape: Shape = (3, 32, 32), num_classes: Count = 10, norm: Norm = "batch") -> nn.Sequential:
+def vgg16(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch") -> nn.Sequential:
     """VGG-16, with a norm after each convolution and one linear layer."""
     channels, _, _ = image_shape("vgg16", input_shape, smallest=32)
     features = nn.Sequential()

@@ -1,19 +1,110 @@
-"""The models that have a name."""
+"""The models that have a name, and the inputs that each expects."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from torch import nn
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from gradwire.errors import ConfigError
+from gradwire.models import vision
+from gradwire.models.attention import swin, vit
+from gradwire.models.bert import bert
+from gradwire.models.fpn import semantic_fpn
 from gradwire.models.resnet import resnet18, resnet20, resnet50
 from gradwire.models.small import cnn, logreg
 from gradwire.models.vgg import vgg16
 
-# Each takes `input_shape` and `num_classes`. Its other arguments are config keys, checked by their annotations.
-MODELS: Mapping[str, Callable[..., nn.Module]] = {
-    "cnn": cnn,
-    "logreg": logreg,
-    "resnet18": resnet18,
-    "resnet20": resnet20,
-    "resnet50": resnet50,
-    "vgg16": vgg16,
+Builder = Callable[..., nn.Module]
+
+
+def _entry(function: Builder, summary: str | None = None, **defaults: Any) -> Builder:
+    """`function` with other defaults, and with a clear error for a model that cannot fit in memory."""
+
+    @functools.wraps(function)
+    def build(*arguments: Any, **options: Any) -> nn.Module:
+        memory, sizes = psutil.virtual_memory().total, {}
+        too_large = ConfigError(
+            f"its weights and gradients do not fit in this machine's {memory / 1e9:,.1f} GB. "
+            "Lower its num_classes, width or depth, or the size of the inputs.",
+            "model",
+        )
+
+        def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+            # A layer registers its weights before it fills them, so they take no memory yet.
+            if not parameter.is_meta:
+                sizes[id(module), name] = parameter.nbytes
+                if 2 * sum(sizes.values()) > memory:
+                    raise too_large
+
+        try:
+            with register_module_parameter_registration_hook(count):
+                return function(*arguments, **defaults | options)
+        except RuntimeError as error:
+            if "allocate" in str(error) or "overflow" in str(error):
+                raise too_large from None
+            raise
+
+    declared = inspect.signature(function).parameters.items()
+    parameters = [each.replace(default=defaults.get(key, each.default)) for key, each in declared]
+    build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    build.__doc__ = summary or function.__doc__
+    return build
+
+
+OWN = {
+    **{f.__name__: _entry(f) for f in (bert, cnn, logreg, resnet18, resnet20, resnet50)},
+    **{f.__name__: _entry(f) for f in (semantic_fpn, swin, vgg16, vit)},
+    "bert_base": _entry(bert, "BERT-base, as a masked language model.", depth=12, width=768),
+    "bert_large": _entry(bert, "BERT-large, as a masked language model.", depth=24, width=1024),
+    "swin_l": _entry(swin, "Swin-L (Liu et al., 2021).", depth=18, width=192),
 }
+_TORCHVISION = {name: _entry(vision.classifier(name)) for name in vision.NAMES}
+
+# Each takes `input_shape` and `num_classes`. Its other arguments are config keys, checked by their annotations.
+# Those that need torchvision or transformers import it when they are called.
+MODELS: Mapping[str, Builder] = (
+    _TORCHVISION | OWN | {f"torchvision/{name}": build for name, build in _TORCHVISION.items()}
+)
+
+
+class Example(NamedTuple):
+    """What a model usually takes. `classes` is a language model's vocabulary."""
+
+    shape: tuple[int, ...]  # of one input
+    dtype: torch.dtype
+    classes: int
+
+
+def example(name: str) -> Example:
+    """The usual input of `MODELS[name]`, for when there is no data."""
+    defaults = inspect.signature(MODELS[name]).parameters
+    dtype = torch.int64 if inspect.unwrap(MODELS[name]) is bert else torch.float32
+    return Example(defaults["input_shape"].default, dtype, defaults["num_classes"].default)
+
+
+def torchvision_name(name: str) -> str | None:
+    """What torchvision calls `MODELS[name]`, if it is one of torchvision's."""
+    return name.removeprefix("torchvision/") if name in MODELS and name not in OWN else None
+
+
+def check_inputs(name: str, inputs: Tensor, classes: int | None) -> None:
+    """Raise `ConfigError` if `name` is a built-in model that cannot take this batch's kind of numbers."""
+    if name not in MODELS:
+        return
+    if example(name).dtype.is_floating_point:
+        if not inputs.is_floating_point():
+            advice = (
+                'If they are measurements, give them as floats. Tokens need "bert", or a model of your own.'
+            )
+            raise ConfigError(f"{name} takes floats, but the inputs are integers. {advice}", "model.name")
+    elif inputs.is_floating_point() or not 0 <= inputs.min() <= inputs.max() < (classes or 2**63):
+        raise ConfigError(
+            f"{name} takes tokens: integers below the data's number of classes, with a label for each. "
+            'Set data.name = "tokens".',
+            "model.name",
+        )

@@ -1,0 +1,145 @@
+"""A split of image files, decoded a batch at a time, so that it may be far larger than memory."""
+
+import copy
+import hashlib
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from gradwire.data.augmentation import ResizedCrop, crop_and_flip
+from gradwire.data.examples import Array, Batch, Examples, spread
+from gradwire.errors import DataError
+
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"),
+}
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # told by the content, whatever the suffix
+_IMAGENET = 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # mean and deviation
+_QUICK_FILES, _QUICK_BYTES = 20_000, 2**28  # what can be read in a few seconds
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How an image of any size becomes a square of `size` pixels."""
+
+    size: int = 224
+    centre: float = 0.875  # the part of the shorter side that is kept without a random crop
+    crop: ResizedCrop | None = None
+
+    def apply(self, image: Image.Image, rng: np.random.Generator | None) -> Image.Image:
+        square = (self.size, self.size)
+        if rng is not None and self.crop:
+            top, left, height, width, mirrored = self.crop.draw(image.height, image.width, rng)
+            image = image.crop((left, top, left + width, top + height))
+            image = image.resize(square, Image.Resampling.BILINEAR)
+            return ImageOps.mirror(image) if mirrored else image
+        # torchvision's Resize and CenterCrop, without making the part that is cut off.
+        edges = []
+        for side in image.size:
+            scaled = round(self.size / self.centre) * side // min(image.size)
+            start = round((scaled - self.size) / 2)
+            edges.append((start * side / scaled, (start + self.size) * side / scaled))
+        (x0, x1), (y0, y1) = edges
+        return image.resize(square, Image.Resampling.BILINEAR, box=(x0, y0, x1, y1))
+
+
+class ImageFiles(Examples):
+    """The files `names` under `root`, normalised as ImageNet is. `sizes` are in bytes."""
+
+    def __init__(self, root: Path, names: list[str], sizes: list[int], labels: Array) -> None:
+        super().__init__(labels)
+        # Arrays, which forked processes share. Reading a list's items would copy its pages.
+        self.names, self.sizes = np.array([os.fsencode(name) for name in names]), np.array(sizes, np.int64)
+        self.root, self.framing, self.device = root, Framing(), torch.device("cpu")
+
+    def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
+        rng, size = rng if self.augments else None, self.framing.size
+        pixels = np.empty((len(indices), size, size, 3), np.uint8)
+        for place, row in enumerate(self.rows[indices]):
+            # Four times the size leaves the smallest usual crop a pixel for each of its own.
+            pixels[place] = np.asarray(self.framing.apply(read_image(self._path(row), 4 * size), rng))
+        images = torch.from_numpy(pixels).to(self.device)
+        if rng is not None and not self.framing.crop:
+            images = crop_and_flip(images, rng)
+        mean, deviation = _IMAGENET[:, None].repeat(1, size, 1).to(self.device)
+        inputs = images.float().sub_(mean).div_(deviation).permute(0, 3, 1, 2)
+        return inputs, torch.from_numpy(self.labels[indices]).to(self.device)
+
+    def to(self, device: torch.device | str) -> Self:
+        other = copy.copy(self)
+        other.device = torch.device(device)
+        return other
+
+    def framed(self, framing: Framing) -> Self:
+        """The same files, resized and cropped in another way."""
+        other = copy.copy(self)
+        other.framing = framing
+        return other
+
+    def sample(self) -> Tensor:
+        """A digest of every file's size, and of as many files' bytes as are quick to read.
+
+        Times and paths are left out, so that a copy of the folder is the same data.
+        """
+        digest = hashlib.sha256(self.sizes[self.rows].tobytes())
+        for row in self.rows[spread(len(self), self.quick_count())]:
+            try:
+                digest.update(self._path(row).read_bytes())
+            except OSError as error:
+                raise DataError(f"cannot read {self._path(row)}: {error.strerror}.") from None
+        return torch.tensor(list(digest.digest()))
+
+    def quick_count(self) -> int:
+        """How many of the files can be read in a few seconds."""
+        fitting = len(self) * _QUICK_BYTES // int(self.sizes[self.rows].sum())
+        return min(len(self), _QUICK_FILES, max(fitting, 16))
+
+    def faults(self) -> list[str]:
+        """Decode every file, and say what is wrong with each that fails."""
+        found = []
+        for row in self.rows:
+            try:
+                read_image(self._path(row), 1)
+            except DataError as error:
+                found.append(str(error))
+        return found
+
+    def _path(self, row: int) -> Path:
+        return self.root / os.fsdecode(self.names[row])
+
+
+def read_image(path: Path, least: int) -> Image.Image:
+    """An image as a viewer shows it: upright, in RGB, and on white where it is transparent.
+
+    A large JPEG is decoded at a half, a quarter or an eighth of its size, if `least` pixels a side remain.
+    """
+    try:
+        # Pillow warns of odd metadata each time that it meets it, and does not name the file.
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            image.draft(None, (least, least))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _in_colour(image)
+    except UnidentifiedImageError:
+        problem = "it is damaged, or not an image"
+    except Exception as error:  # each decoder has its own
+        problem = str(getattr(error, "strerror", None) or error).rstrip(".")
+    raise DataError(f"cannot read the image {path}: {problem}. Replace or remove it.")
+
+
+def _in_colour(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65_535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,46 @@
+"""Images of one size, brought to another a batch at a time."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradwire.data.augmentation import ResizedCrop
+from gradwire.data.examples import Array, Batch, Examples
+
+
+class Resized(Examples):
+    """Another split's images at `size`. Without a `crop`, it augments as that split does, before resizing."""
+
+    def __init__(self, whole: Examples, size: tuple[int, ...], crop: ResizedCrop | None) -> None:
+        super().__init__(whole.labels)
+        self.whole, self.size, self.crop = whole.augmented(crop is None), size, crop
+        self.augments = whole.augments
+
+    def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
+        rng = rng if self.augments else None
+        images, targets = self.whole.batch(self.rows[indices], rng)
+        if rng is None or self.crop is None:
+            return self._resize(images), targets
+        crops = images.new_empty(len(images), images.shape[1], *self.size)
+        for place, image in enumerate(images):
+            top, left, height, width, mirrored = self.crop.draw(image.shape[1], image.shape[2], rng)
+            window = image[None, :, top : top + height, left : left + width]
+            crops[place] = self._resize(window.flip(3) if mirrored else window)[0]
+        return crops, targets
+
+    def to(self, device: torch.device | str) -> Self:
+        other = copy.copy(self)
+        other.whole = self.whole.to(device)
+        return other
+
+    def sample(self) -> Tensor:
+        return self.whole.subset(self.rows).sample()
+
+    def _resize(self, images: Tensor) -> Tensor:
+        shrinks = any(new < old for new, old in zip(self.size, images.shape[2:], strict=True))
+        resized: Tensor = F.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
+        return resized

@@ -1,0 +1,70 @@
+"""BERT (Devlin et al., 2019), from the package transformers."""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gradwire.errors import ConfigError
+from gradwire.models.layers import Classes, Depth, Shape, Width, attention_heads
+from gradwire.options import BelowOne, Count
+
+
+def bert(
+    input_shape: Shape = (512,),
+    num_classes: Classes = 30_522,
+    depth: Depth = 2,
+    width: Width = 128,
+    heads: Count | None = None,
+    dropout: BelowOne = 0.1,
+    tied: bool = True,
+    output: Literal["tokens", "pooled"] = "tokens",
+) -> nn.Module:
+    """A masked language model of any size, by default a tiny one. Its vocabulary is the data's classes."""
+    if len(input_shape) != 1:
+        problem = f"bert takes a sequence of tokens, but the inputs have shape {input_shape}."
+        raise ConfigError(f'{problem} Set data.name = "tokens".', "model.name")
+    try:
+        from transformers import BertConfig, BertForMaskedLM, BertModel
+    except ImportError as error:
+        advice = "Install it with: pip install 'gradwire[transformers]'"
+        raise ConfigError(f"bert needs the package transformers ({error}). {advice}", "model.name") from None
+
+    options: dict[str, Any] = {
+        "vocab_size": num_classes,
+        "hidden_size": width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": attention_heads(width, heads, each=64),
+        "intermediate_size": 4 * width,
+        "hidden_dropout_prob": dropout,
+        "attention_probs_dropout_prob": dropout,
+        "max_position_embeddings": max(512, *input_shape),
+        "tie_word_embeddings": tied,
+        "use_cache": False,
+    }
+    config = BertConfig(**options)
+    return PooledEncoder(BertModel(config)) if output == "pooled" else MaskedTokens(BertForMaskedLM(config))
+
+
+class MaskedTokens(nn.Module):
+    """`BertForMaskedLM` under its own names, from tokens to scores of shape (batch, vocabulary, length)."""
+
+    def __init__(self, whole: Any) -> None:
+        super().__init__()
+        self.bert, self.cls = whole.bert, whole.cls
+        self.cls.predictions.bias = self.cls.predictions.decoder.bias  # untied, it would be left unused
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        scores: Tensor = self.cls(self.bert(tokens).last_hidden_state)
+        return scores.transpose(1, 2)
+
+
+class PooledEncoder(nn.Module):
+    """The encoder without a head, from tokens to one vector for each sequence."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.bert = encoder
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        pooled: Tensor = self.bert(tokens).pooler_output
+        return pooled
