@@ -54,8 +54,12 @@ class Clock:
     ) -> None:
         self.network, self.compute, self.model = network, compute, model
         self.population = Population(network, compute, workers, seed)
-        self._per_batch, self._per_example = compute.rates(model.forward_flops)
-        self._buckets = model.buckets(network.bucket_size)
+        phases = (model.at(1), model)  # while a backbone is frozen, and afterwards
+        self._rates = np.array([compute.rates(each.training_flops) for each in phases])
+        self._forward = np.array(
+            [each.forward_flops / each.training_flops if each.forward_flops else 1 / 3 for each in phases]
+        )
+        self._buckets = [each.buckets(network.bucket_size) for each in phases]
 
     def seconds(self, round: Round) -> float:
         """The round's modelled time."""
@@ -86,7 +90,7 @@ class Clock:
         if self.network.topology == "star":
             server = float(self.network.server_bandwidth or self.network.bandwidth)
             uplinks, downlinks = np.minimum(uplinks, server), np.minimum(downlinks, server)
-        training = batches * self._per_batch + examples * self._per_example
+        training = self._training(rounds, batches, examples)
         travel = 2 * self.network.latency + bytes_down / downlinks + bytes_up / uplinks
         return travel + training * self.population.slowness(rounds, workers)
 
@@ -125,7 +129,7 @@ class Clock:
         uplinks, downlinks = self.population.links(stage.workers)
         cost = price(network, stage, handed, uplinks, downlinks)
         decode = stage.decode_seconds[:, None] * decoded_share(network, stage) / self.compute.speedup
-        buckets = self._bucketed(begun, work) if self.overlaps(rounds, stage) else [(ready, 1.0)]
+        buckets = self._bucketed(rounds, begun, work) if self.overlaps(rounds, stage) else [(ready, 1.0)]
         whole = Price(cost.latency * len(buckets), cost.transfer, cost.link_bytes)
         if network.topology == "star":
             # Nobody waits for anybody else, except at the server.
@@ -151,12 +155,21 @@ class Clock:
             transfers.append((start, end))
         return Passage(stage, begun, work, transfers, (end, end + decode), end + decode, whole)
 
+    def _phase(self, numbers: Ints) -> Ints:
+        return (numbers > self.model.frozen_rounds).astype(np.int64)
+
+    def _training(self, numbers: Ints, batches: Floats | float, examples: Floats | float) -> Floats:
+        rates = self._rates[self._phase(numbers)]
+        seconds: Floats = batches * rates[:, :1] + examples * rates[:, 1:]
+        return seconds
+
     def _work(self, numbers: Ints, stage: Stage) -> Floats:
         work = stage.seconds / self.compute.speedup
         if not self.compute.measured:
-            training = stage.batches * self._per_batch + stage.examples * self._per_example
+            training = self._training(numbers, stage.batches, stage.examples)
+            forward = training * self._forward[self._phase(numbers), None]
             work[:_ENCODE] = 0
-            work[_FORWARD], work[_BACKWARD] = training / 3, training * 2 / 3
+            work[_FORWARD], work[_BACKWARD] = forward, training - forward
         return work * self.population.slowness(numbers, stage.workers)
 
     def _arrivals(self, buckets: list[tuple[Floats, float]], stage: Stage, uplinks: Floats) -> list[Floats]:
@@ -174,12 +187,13 @@ class Clock:
             arrivals.append(np.maximum(own.max(1), drained.max(1))[:, None])
         return arrivals
 
-    def _bucketed(self, begun: Floats, work: Floats) -> list[tuple[Floats, float]]:
+    def _bucketed(self, rounds: Rounds, begun: Floats, work: Floats) -> list[tuple[Floats, float]]:
         """When each worker has computed and encoded each bucket, and the bucket's share of the payload."""
         before, after = begun + work[:_BACKWARD].sum(0), work[_BACKWARD + 1 :].sum(0)
         buckets, encoded = [], 0.0
-        for n, (ready, share) in enumerate(self._buckets, 1):
+        layers = self._buckets[self._phase(rounds.numbers)[0]]  # rounds of one form are of one phase
+        for n, (ready, share) in enumerate(layers, 1):
             encoded += share
-            computed = 1.0 if n == len(self._buckets) else ready
+            computed = 1.0 if n == len(layers) else ready
             buckets.append((before + computed * work[_BACKWARD] + encoded * after, share))
         return buckets

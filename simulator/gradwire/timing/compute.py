@@ -19,7 +19,7 @@ class Compute(Options):
     """How fast the modelled workers are. By default, each is as fast as it was measured to be."""
 
     seconds_per_batch: NonNegative | Seconds | None = None  # replaces the measured time of training
-    flops_per_second: Positive | None = None  # likewise: a batch is three times its forward FLOPs
+    flops_per_second: Positive | None = None  # likewise: by the FLOPs of a batch's two passes
     speedup: Positive = 1.0  # divides every measured time, the server's too
 
     speed_spread: Spread = 0.0  # each worker's speed is multiplied by a log-normal factor with median 1
@@ -37,8 +37,8 @@ class Compute(Options):
         """Whether the clock charges training at its measured time."""
         return self.seconds_per_batch is None and self.flops_per_second is None
 
-    def rates(self, forward_flops: int) -> tuple[float, float]:
+    def rates(self, training_flops: int) -> tuple[float, float]:
         """The seconds that training takes per batch and per example, without any measurement."""
         if self.seconds_per_batch is not None:
             return float(self.seconds_per_batch), 0.0
-        return 0.0, 3 * forward_flops / (self.flops_per_second or ASSUMED_FLOPS_PER_SECOND * self.speedup)
+        return 0.0, training_flops / (self.flops_per_second or ASSUMED_FLOPS_PER_SECOND * self.speedup)

@@ -36,7 +36,7 @@ def profile_model(
 
 
 def _count(module: nn.Module, inputs: list[Tensor]) -> tuple[int, dict[str, int]]:
-    counter = _Counter({id(tensor): name for name, tensor in module.named_parameters()})
+    counter = FlopCounter({id(tensor): name for name, tensor in module.named_parameters()})
     # With gradients and the plain kernel, attention is made of matrix products, which can be counted.
     with (
         evaluating(module),
@@ -60,7 +60,7 @@ def _flops(func: Any, args: Any, result: Any) -> int:
     return 0
 
 
-class _Counter(TorchDispatchMode):
+class FlopCounter(TorchDispatchMode):
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.flops = 0

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True)
 class ModelProfile:
@@ -13,17 +16,45 @@ class ModelProfile:
     sizes: tuple[int, ...] = ()  # entries
     forward_flops: int = 0
     ready: tuple[float, ...] = ()  # the share of the backward pass that is done when each gradient is
+    backward_flops: int | None = None  # twice the forward pass's, unless a frozen backbone has no part in it
+    frozen: "ModelProfile | None" = None  # what holds instead in the first `frozen_rounds`
+    frozen_rounds: int = 0
+
+    @property
+    def training_flops(self) -> int:
+        """Of an example's forward and backward pass."""
+        backward = 2 * self.forward_flops if self.backward_flops is None else self.backward_flops
+        return self.forward_flops + backward
+
+    def at(self, round: int) -> "ModelProfile":
+        """The profile that holds in a round."""
+        return self.frozen if self.frozen and round <= self.frozen_rounds else self
+
+    def dense_bytes(self, rounds: NDArray[Any]) -> NDArray[np.int64]:
+        """The size of one uncompressed update in each of these rounds."""
+        return 4 * np.where(rounds <= self.frozen_rounds, sum(self.at(1).sizes), sum(self.sizes))
 
     def table(self) -> dict[str, Any]:
         """As plain values, for JSON."""
         lists = {key: list(getattr(self, key)) for key in ("names", "sizes", "ready")}
-        return {**lists, "forward_flops": self.forward_flops}
+        table: dict[str, Any] = {**lists, "forward_flops": self.forward_flops}
+        if self.backward_flops is not None:
+            table["backward_flops"] = self.backward_flops
+        if self.frozen:
+            table |= {"frozen": self.frozen.table(), "frozen_rounds": self.frozen_rounds}
+        return table
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
         """The profile whose `table` this is."""
         return cls(
-            tuple(table["names"]), tuple(table["sizes"]), table["forward_flops"], tuple(table["ready"])
+            tuple(table["names"]),
+            tuple(table["sizes"]),
+            table["forward_flops"],
+            tuple(table["ready"]),
+            table.get("backward_flops"),
+            cls.from_table(table["frozen"]) if "frozen" in table else None,
+            table.get("frozen_rounds", 0),
         )
 
     def buckets(self, bucket_bytes: float) -> list[tuple[float, float]]:
