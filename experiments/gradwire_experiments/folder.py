@@ -14,9 +14,11 @@ from gradwire.storage.log import JOURNAL, Log, has_log, read_log
 from gradwire_experiments.config import Config
 from gradwire_experiments.environment import file_digests, flatten
 
+GENERATIONS = "evolution.generations"
 LENGTH_KEYS = ("rounds", "epochs")
 MUTABLE_KEYS = (
     *LENGTH_KEYS,
+    GENERATIONS,
     *(
         "eval_every",
         "checkpoint_every",
@@ -48,7 +50,7 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise ConfigError(f"{folder} is a file, not a folder. Choose another --out.")
     if not has_log(folder):
-        own = ["config.toml", "model.pt", "personal.pt", "checkpoints"]
+        own = ["config.toml", "model.pt", "personal.pt", "slim.pt", "checkpoints"]
         own += (
             [JOURNAL] if os.path.isfile(folder / JOURNAL) and b"\n" in (folder / JOURNAL).read_bytes() else []
         )
@@ -62,7 +64,7 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
         raise ConfigError(
             f"{folder} holds a run with a different config:\n"
             + "".join(f"  {line}\n" for line in differences)
-            + f"Choose another --out. Only these keys may change: {', '.join(MUTABLE_KEYS)}."
+            + f"Choose another --out. Only these keys may change: {', '.join(_mutable(config))}."
         )
     return log
 
@@ -73,7 +75,18 @@ def is_finished(log: Log | None, config: Config) -> bool:
         log is not None
         and log.status == "finished"
         and all(log.config.get(k) == getattr(config, k) for k in LENGTH_KEYS)
+        and dict(flatten(log.config)).get(GENERATIONS) == (config.evolution and config.evolution.generations)
     )
+
+
+def length_key(config: Config) -> str:
+    """The key that makes this run longer."""
+    return GENERATIONS if config.evolution else "epochs" if config.epochs else "rounds"
+
+
+def _mutable(config: Config) -> list[str]:
+    """A run in generations is extended by more of them, since the length of each is fixed by the first."""
+    return [key for key in MUTABLE_KEYS if key not in (LENGTH_KEYS if config.evolution else (GENERATIONS,))]
 
 
 def _differences(log: Log, config: Config) -> list[str]:
@@ -90,7 +103,7 @@ def _differences(log: Log, config: Config) -> list[str]:
     return [
         f"{key}: was {_shown(old.get(key))}, is now {_shown(new.get(key))}"
         for key in old | new
-        if key not in MUTABLE_KEYS and not same(key)
+        if key not in _mutable(config) and not same(key)
     ]
 
 

@@ -41,9 +41,9 @@ class Recorder:
                 warn(change)
             done = self.earlier.attributes.get("model_round", 0)
             if sim.rounds < done:
-                raise ConfigError(too_short(out, done, sim.rounds), "epochs" if config.epochs else "rounds")
+                raise ConfigError(too_short(out, done, sim.rounds), folder.length_key(config))
             horizon, keys = self.earlier.attributes["horizon"], environment.flatten(config.table())
-            if horizon != sim.rounds and any(
+            if horizon != (sim.horizon if config.evolution else sim.rounds) and any(
                 k.endswith("schedule.name") and v != "constant" for k, v in keys
             ):
                 warn(

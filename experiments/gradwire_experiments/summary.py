@@ -52,6 +52,7 @@ def summarise(log: "Log") -> dict[str, Any]:
         "examples": int(train["examples"].sum()),
         "time_seconds": parts,
         **({"epsilon": _finite(train["epsilon"][-1].item())} if "epsilon" in train else {}),
+        **({"generations": _rows(log.tables["generations"])} if "generations" in log.tables else {}),
     }
 
 
@@ -73,6 +74,13 @@ def text(facts: Mapping[str, Any]) -> str:
     if "client_accuracy_mean" in tested:
         mean, spread, worst = (tested[f"client_accuracy_{name}"] for name in ("mean", "std", "worst_tenth"))
         lines["clients"] = f"accuracy {mean:.2%} ± {spread:.2%}, worst tenth {worst:.2%}"
+    for row in facts.get("generations", ()):
+        slim = {name.removeprefix("slim_"): value for name, value in row.items() if name.startswith("slim_")}
+        lines[f"gen. {row['generation']}"] = "  ".join(
+            f"{title} {scores(own, brief=True)} ({own['parameters']:,} parameters)"
+            for title, own in (("dense", row), ("slim", slim))
+            if own
+        )
     if "epsilon" in facts:
         lines["privacy"] = f"epsilon {math.inf if facts['epsilon'] is None else facts['epsilon']:.4g}"
     ratio = f" (compression {facts['compression_ratio']:,.1f}x)" if facts["compression_ratio"] else ""
@@ -127,6 +135,11 @@ def scores(values: Mapping[str, float | None], *, brief: bool = False, every: bo
         if name in values
     ]
     return shown[0].removeprefix("accuracy ") if brief else "  ".join(shown)
+
+
+def _rows(columns: Mapping[str, Any]) -> list[dict[str, float | None]]:
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(columns, map(_finite, row), strict=True)) for row in rows]
 
 
 def _finite(value: float) -> float | None:

@@ -16,6 +16,7 @@ from gradwire.timer import now
 from gradwire.units import Seconds
 from gradwire_experiments import exits, signals
 from gradwire_experiments.config import Config
+from gradwire_experiments.folder import length_key
 from gradwire_experiments.progress import Progress
 from gradwire_experiments.recorder import Recorder, TimerRow, too_short
 from gradwire_experiments.watchdog import Watchdog
@@ -73,7 +74,7 @@ class Training:
 
         def begin() -> None:
             if sim.rounds < sim.round:
-                raise ConfigError(too_short(self._out, sim.round, sim.rounds), "rounds")
+                raise ConfigError(too_short(self._out, sim.round, sim.rounds), length_key(self._config))
             if self._recorder:
                 self._recorder.begin(notes, attempt)
 

@@ -1,3 +1,4 @@
+from .accounting import Rows as Rows
 from .codec import Codec as Codec
 from .ddp import DDPHook as DDPHook
 from .dispatcher import CIFAR as CIFAR
@@ -21,6 +22,7 @@ from .options import NonNegative as NonNegative
 from .options import Options as Options
 from .options import Positive as Positive
 from .packed import Packed as Packed
+from .pipeline.graph import OperatorGraph as OperatorGraph
 from .plugins import Aggregator as Aggregator
 from .plugins import Algorithm as Algorithm
 from .plugins import Attack as Attack
@@ -31,6 +33,7 @@ from .plugins import Footprint as Footprint
 from .plugins import Payload as Payload
 from .plugins import PerWorker as PerWorker
 from .plugins import Schedule as Schedule
+from .resizing import resize as resize
 from .settings import Settings as Settings
 from .simulation import Simulation as Simulation
 from .storage.log import Log as Log

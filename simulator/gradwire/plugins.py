@@ -240,8 +240,9 @@ class Schedule(Plugin, ABC):
         """The factor for `step`, counted from 0, of the `length` rounds that follow the warm-up."""
 
     def __call__(self, sim: "Simulation") -> float:
-        """The factor for the current round. A run that is extended stays at the schedule's last value."""
-        if sim.round <= self.warmup:
-            return sim.round / self.warmup
+        """The factor for the current round. Each generation starts anew; an extended run stays at the last value."""
+        round = (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round
+        if round <= self.warmup:
+            return round / self.warmup
         length = max(sim.horizon - self.warmup, 1)
-        return self.factor(min(sim.round - self.warmup, length) - 1, length)
+        return self.factor(min(round - self.warmup, length) - 1, length)

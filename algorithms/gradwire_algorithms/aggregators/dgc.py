@@ -70,7 +70,8 @@ class DGC(Aggregator):
     ) -> Tensor:
         group.total_weight()  # a round that will be skipped must not reach the workers' state
         velocity, residual = group.local("velocity", layout.zeros), group.local("residual", layout.zeros)
-        topk = TopK(ratio=self._ratio(group.round))
+        before = group.state.setdefault("before", group.round - 1)  # the warm-up restarts when the state does
+        topk = TopK(ratio=self._ratio(group.round - before))
         codec = Codec(topk, group, layout)
         sizes = layout.sizes if self.per_layer else [layout.size]
 

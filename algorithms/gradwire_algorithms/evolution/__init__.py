@@ -1,0 +1,1 @@
+"""Knowledge Evolution (Taha et al., 2021): its masks, and the slim network."""
