@@ -108,7 +108,11 @@ def test_a_file_past_the_limit_is_refused(tmp_path):
         (["diagnostics=True"], "diagnostics", True),
         (["checkpoint_every=5"], "checkpoint_every", 5),
         (["checkpoint_every=5 min"], "checkpoint_every", "300 s"),
-        (["model.norm=group"], "model", {"name": "resnet18", "norm": "group"}),
+        (
+            ["model.norm=group"],
+            "model",
+            {"name": "resnet18", "norm": "group", "freeze": False, "sync_batchnorm": False},
+        ),
     ],
 )
 def test_overrides(tmp_path, overrides, key, expected):

@@ -1,6 +1,7 @@
 """Timed hooks for the loss and the gradients of a batch. Every gradient of a simulation comes from here."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,16 +21,19 @@ from gradwire.fast.rewrites import Factors, Rewrites
 from gradwire.flat import FlatModel, evaluating
 from gradwire.loaders import Loader
 from gradwire.models import Model
+from gradwire.models.zoo import check_inputs
 from gradwire.objective import Loss, Metrics, accuracies, checked_loss, checked_metrics, cross_entropy
 from gradwire.options import convert
 from gradwire.personal import personal_names
 from gradwire.randomness import Key, keyed_torch, rekey_torch
+from gradwire.sync_batchnorm import SyncBatchNorm
 from gradwire.timer import Timer
+from gradwire.transfer.freezing import frozen_head
 from gradwire.transport import Transport, connect
 
 Precision = Literal["float32", "bfloat16"]
 
-TEST_BATCH = 100  # fixed, so that the sums do not depend on the number of processes
+TEST_BATCH, _TEST_BATCH_BYTES = 100, 2**28  # the most examples in one, and about its largest tensor
 _LONE_EXAMPLE = (
     "has a BatchNorm layer that cannot train on a batch of one example, such as the last of an epoch. "
     "Use GroupNorm or LayerNorm, or a batch_size and a partition that leave no example alone."
@@ -42,7 +46,11 @@ class Dispatcher:
     `model` is a module, or a name or table as under `[model]`. `loss` and `metrics` take outputs and
     targets, and return means over the batch; they default to classification. Under mpirun or torchrun the
     loaders give this rank's share. `rewrite` allows faster forms of some operations on the CPU.
+    `sync_batchnorm` has BatchNorm take its statistics over all the ranks' batches.
     """
+
+    sync_batchnorm: SyncBatchNorm | None = None
+    head: nn.Module | None = None  # runs in place of `model` while `data` holds a frozen backbone's features
 
     def __init__(
         self,
@@ -58,6 +66,7 @@ class Dispatcher:
         transport: Transport | None = None,
         personal: Sequence[str] = (),
         rewrite: bool = True,
+        sync_batchnorm: bool = False,
     ) -> None:
         started = launcher.detect()
         self.device = find_device(device, started.local_rank if started else 0)
@@ -75,20 +84,36 @@ class Dispatcher:
         self._classifies = loss is None and metrics is None and data.train.labels.ndim == 1
 
         if not isinstance(model, nn.Module):
-            model = convert("model", Model, model).create(data.input_shape, data.classes, seed)
+            table = convert("model", Model, model)
+            check_inputs(table.name, self._sample(), data.classes)
+            model = table.create(data.input_shape, data.classes, seed)
+            sync_batchnorm |= table.sync_batchnorm
         assert isinstance(model, nn.Module)
+        if sync_batchnorm:
+            self.sync_batchnorm = SyncBatchNorm(lambda: self.transport, timer)
         self.model = model.to(self.device, torch.float32)
-        if not self.model.training:
+        if not (self.model.training or frozen_head(self.model)):
             self.model.train()
         self._users_code = bool(loss or metrics) or not all(
             type(layer).__module__.startswith(("torch.", "gradwire.")) for layer in self.model.modules()
         )
         default_metrics = accuracies if self._try_model(default_loss=loss is None) else None
         self._metrics = checked_metrics(metrics, self.loss_name) if metrics else default_metrics
-        self.flat = FlatModel(self.model, self.device, personal_names(self.model, personal))
-        self.parameters, self.parameter_names = self.flat.parameters, self.flat.trainable.layout.names
+        self.flatten(personal)
         self.train_dataloader()
         self.test_dataloader()
+
+    def flatten(self, personal: Sequence[str] = ()) -> None:
+        """Lay out the parameters that require gradients. Call it again after freezing or unfreezing any."""
+        self.flat = FlatModel(self.model, self.device, personal_names(self.model, personal))
+        self.parameters, self.parameter_names = self.flat.parameters, self.flat.trainable.layout.names
+
+    @property
+    def test_batch(self) -> int:
+        """The examples that are evaluated at once. It follows from shapes alone, never from the processes."""
+        scores = math.prod(self.data.test.labels.shape[1:]) * (self.data.classes or 1)
+        entries = max(16 * math.prod(self.data.input_shape), scores)
+        return min(max(_TEST_BATCH_BYTES // (4 * entries), 1), TEST_BATCH)
 
     def train_dataloader(self, batch_size: int = 128) -> Loader:
         """This rank's share of the training set. Each pass over it is a new epoch, in a new order."""
@@ -147,9 +172,12 @@ class Dispatcher:
         """The compiled form of `batch_step`, if the model is a plain chain of linear layers that classifies."""
         if not (self._rewrites and self._classifies) or self._bfloat16 or len(self.flat.personal_weights):
             return None
-        return Perceptron.of(
-            self.flat, self.data.train.batch(np.arange(min(2, len(self.data.train))))[0], batch_size
-        )
+        return Perceptron.of(self.flat, self._sample(), batch_size)
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """The outputs in evaluation mode."""
+        with evaluating(self.model):
+            return self._outputs(inputs)
 
     def evaluate_predictions(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         """The loss and the metrics of some outputs."""
@@ -161,14 +189,15 @@ class Dispatcher:
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The loss and metrics over some examples, each counted once, shared out over the ranks."""
-        starts = range(0, len(examples), TEST_BATCH)[self.transport.rank :: self.transport.size]
-        batches = {start: np.arange(start, min(start + TEST_BATCH, len(examples))) for start in starts}
+        size = self.test_batch
+        starts = range(0, len(examples), size)[self.transport.rank :: self.transport.size]
+        batches = {start: np.arange(start, min(start + size, len(examples))) for start in starts}
         scores = dict(zip(batches, self.score(examples, list(batches.values())), strict=True))
         totals: dict[str, float] = {}
         everyone = self.transport.share("evaluation", scores)
         for start, metrics in sorted(item for part in everyone for item in part.items()):
             for name, mean in metrics.items():
-                totals[name] = totals.get(name, 0.0) + mean * min(TEST_BATCH, len(examples) - start)
+                totals[name] = totals.get(name, 0.0) + mean * min(size, len(examples) - start)
         return {name: total / len(examples) for name, total in totals.items()}
 
     def score(self, examples: Examples, batches: Sequence[np.ndarray]) -> list[dict[str, float]]:
@@ -190,7 +219,7 @@ class Dispatcher:
 
     def activation_bytes(self, batch_size: int) -> int:
         """About how much memory a batch's forward pass keeps for its backward pass."""
-        inputs, _ = self.data.train.batch(np.arange(min(2, len(self.data.train))))
+        inputs = self._sample()
         saved: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -212,21 +241,24 @@ class Dispatcher:
         """Load what `state_dict` gave."""
         self.model.load_state_dict(state)
 
+    def _sample(self) -> Tensor:
+        return self.data.train.batch(np.arange(min(2, len(self.data.train))))[0]
+
     def _outputs(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.to(self.device)
+        inputs, model = inputs.to(self.device), self.model if self.head is None else self.head
         if inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=self._memory_format)
         if not self._bfloat16:
-            outputs: Tensor = self.model(inputs)
+            outputs: Tensor = model(inputs)
             return outputs
         with torch.autocast(self.device.type, torch.bfloat16):
-            outputs = self.model(inputs)
+            outputs = model(inputs)
         return outputs.float() if isinstance(outputs, Tensor) else outputs
 
     def _forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         with self.timer("batch.forward"):
             try:
-                with self._rewrites or nullcontext():
+                with self._rewrites or nullcontext(), self.sync_batchnorm or nullcontext():
                     outputs = self._outputs(batch[0])
             except ValueError as error:
                 if "more than 1 value per channel" not in str(error):
@@ -247,7 +279,7 @@ class Dispatcher:
 
         It gets channels_last, which is faster, unless it cannot take that (`x.view` cannot).
         """
-        inputs, _ = self.data.train.batch(np.arange(min(2, len(self.data.train))))
+        inputs = self._sample()
         with evaluating(self.model), keyed_torch(self.seed, "lazy layers"):
             try:
                 self._memory_format = torch.channels_last

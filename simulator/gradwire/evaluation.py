@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from gradwire.accounting import Rows
-from gradwire.data import Examples, Shards
+from gradwire.data import Data, Examples, Shards
 from gradwire.data.examples import Array
-from gradwire.dispatcher import TEST_BATCH, Dispatcher
+from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
 from gradwire.group import Group
 from gradwire.host import Host
@@ -16,6 +16,7 @@ from gradwire.personal import personal_names
 from gradwire.randomness import numpy_rng
 from gradwire.settings import Settings
 from gradwire.trainer import Trainer
+from gradwire.transfer import best
 
 Scores = dict[int, dict[str, float]]  # worker -> its loss and metrics, and its number of examples
 
@@ -27,13 +28,13 @@ class Evaluator:
         self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host, trainer: Trainer
     ) -> None:
         self._dispatcher, self._shards, self._settings = dispatcher, shards, settings
-        self._host, self._trainer, self._data = host, trainer, dispatcher.data
+        self._host, self._trainer = host, trainer
         self._by_client = settings.eval_clients or bool(settings.personal)
         if self._by_client and shards.total() > 10**8:
             raise ConfigError("is limited to workers that hold 100 million examples in all.", "eval_clients")
 
     def rows(self) -> Rows:
-        """The rows of the tables `eval` and `clients`."""
+        """The rows of the tables `eval`, `clients` and `best`."""
         rows: Rows = {}
         row: dict[str, float] = {"round": self._host.round}
         for prefix, examples in (("", self._data.test), ("validation_", self._data.validation)):
@@ -52,7 +53,10 @@ class Evaluator:
                     **columns,
                 }
                 row |= _spread(columns["top1_accuracy"]) if "top1_accuracy" in columns else {}
-        return {"eval": {name: [value] for name, value in row.items()}, **rows}
+        rows = {"eval": {name: [value] for name, value in row.items()}, **rows}
+        if self._settings.keep_best:
+            rows |= best.consider(self._host.server_state, rows["eval"], self._dispatcher)
+        return rows
 
     def personal_state(self) -> dict[int, dict[str, Tensor]]:
         """Each worker's own tensors."""
@@ -70,13 +74,17 @@ class Evaluator:
         # Rebuilt, so that a saved file's bytes do not show which tensors and names crossed between processes.
         return {w: {name: state[name].clone() for name in sorted(names)} for w, state in gathered.items()}
 
+    @property
+    def _data(self) -> Data:
+        return self._dispatcher.data  # features take the inputs' place once they are cached
+
     def _scores(self, examples: Examples, owners: Array) -> Scores:
         order = np.argsort(owners, kind="stable")
         workers, starts = np.unique(owners[order], return_index=True)
         held = dict(zip(workers.tolist(), np.split(order, starts[1:]), strict=True))
 
         def score(worker: int) -> dict[str, float]:
-            batches = np.array_split(held[worker], -(-len(held[worker]) // TEST_BATCH))
+            batches = np.array_split(held[worker], -(-len(held[worker]) // self._dispatcher.test_batch))
             with self._trainer.personalised(worker):
                 parts = self._dispatcher.score(examples, batches)
             return _pooled({n: part | {"examples": len(batches[n])} for n, part in enumerate(parts)})

@@ -41,6 +41,7 @@ class Settings(Options):
     diagnostics: bool = False
     personal: tuple[str, ...] = ()
     eval_clients: bool = False
+    keep_best: bool = False
 
     algorithm: Algorithm = field(default_factory=lambda: Algorithm.build("sgd"))
     aggregator: Aggregator = field(default_factory=lambda: Aggregator.build("mean"))
@@ -81,6 +82,8 @@ class Settings(Options):
             raise ConfigError(
                 'needs an algorithm with local steps to train them, such as "fedavg".', "personal"
             )
+        if self.personal and self.keep_best:
+            raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
         parts: list[
             tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
         ] = [

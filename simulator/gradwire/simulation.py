@@ -37,6 +37,8 @@ from gradwire.timing.clock import Clock
 from gradwire.timing.flops import profile_model
 from gradwire.timing.record import Kind
 from gradwire.trainer import Correction, Trainer, is_finite
+from gradwire.transfer import best
+from gradwire.transfer.backbone import Backbone
 from gradwire.transport import Transport
 
 T = TypeVar("T")
@@ -63,6 +65,7 @@ class Simulation:
         self.settings = settings = settings or Settings()
         self.aggregator = settings.aggregator
         self.timer = model.timer if isinstance(model, Dispatcher) else Timer()
+        model = model if isinstance(model, nn.Module | Dispatcher) else convert("model", Model, model)
         rng = numpy_rng(settings.seed, "partition")
         self.shards = convert("data.partition", Partition, partition).split(data, settings.workers, rng)
         with tuned(torch.device("cpu"), settings.threads):
@@ -83,27 +86,14 @@ class Simulation:
                     rewrite=settings.rewrite,
                 )
             )
-        self.model, device = self.dispatcher.flat, self.dispatcher.device
-        if settings.private and self.model.buffers:
-            raise ConfigError(
-                "has BatchNorm statistics or other buffers, which are averaged without noise and would void the "
-                'privacy guarantee. Use norm = "group", or keep them on the workers: personal = "norm".',
-                "model",
-            )
+        device = self.dispatcher.device
         state = WorkerState(device, settings.state_memory)
         self.host = Host(self.dispatcher.transport, self.timer, state, settings.seed, device)
         self.host.native, self.host.diagnostics = settings.reduce == "native", settings.diagnostics
-        self._trainer = Trainer(self.dispatcher, self.shards, settings, self.host)
-        self._evaluator = Evaluator(self.dispatcher, self.shards, settings, self.host, self._trainer)
+        self.follow_model()
         self._server = Group(self.host, {})
         self._course = Course()
         self._total_examples = self.shards.total()
-        self._finite_buffers = self.model.buffers.read()[0].isfinite()  # an attention mask starts infinite
-
-        inputs, _ = self.dispatcher.data.train.batch(spread(len(data.train), 2))
-        with tuned(device, settings.threads):
-            self.profile = profile_model(self.model.module, self.model.layout, inputs)
-        self._clock = Clock(settings.network, settings.compute, settings.workers, settings.seed, self.profile)
         counts = [self._trainer.epoch_batches(int(worker)) for worker in spread(settings.workers, 10_000)]
         self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
         by_epochs = settings.epochs and max(math.ceil(round(settings.epochs * self.rounds_per_epoch, 6)), 1)
@@ -111,8 +101,35 @@ class Simulation:
         self.horizon: int = settings.rounds or int(by_epochs or DEFAULT_ROUNDS)
         self.rounds = self.horizon * (settings.evolution.generations if settings.evolution else 1)
         self.in_step = settings.everyone_takes_part  # no worker has missed a round
+
+        inputs, _ = self.dispatcher.data.train.batch(spread(len(data.train), 2))
+        with tuned(device, settings.threads):
+            self.profile = profile_model(self.model.module, self.model.layout, inputs)
+            self._backbone = None if isinstance(model, Dispatcher) else Backbone.of(self, model)
+        self.profile = self._backbone.profile if self._backbone else self.profile
+        self._clock = Clock(settings.network, settings.compute, settings.workers, settings.seed, self.profile)
         if settings.evolution:
             settings.evolution.check_model(self)
+
+    def follow_model(self) -> None:
+        """Between rounds, take up the dispatcher's vectors: at the start, and when the trainable set changes."""
+        self.model = self.dispatcher.flat
+        if self.settings.private and self.model.buffers:
+            raise ConfigError(
+                "has BatchNorm statistics or other buffers, which are averaged without noise and would void the "
+                'privacy guarantee. Use norm = "group", or keep them on the workers: personal = "norm".',
+                "model",
+            )
+        self._trainer = Trainer(self.dispatcher, self.shards, self.settings, self.host)
+        self._evaluator = Evaluator(self.dispatcher, self.shards, self.settings, self.host, self._trainer)
+        self._finite_buffers = self.model.buffers.read()[0].isfinite()  # an attention mask starts infinite
+        vars(self).pop("traffic", None)
+
+    def reset_state(self) -> None:
+        """Between rounds, drop all that the server and the workers keep, but the model and the best one so far."""
+        host = self.host
+        host.server_state = {scope: kept for scope, kept in host.server_state.items() if scope == best.SCOPE}
+        host.worker_state = WorkerState(host.device, self.settings.state_memory, host.worker_state.folder)
 
     def use(self, transport: Transport) -> None:
         """Before the first round, join other processes that hold a copy of this simulation, as after a fork."""
@@ -124,6 +141,8 @@ class Simulation:
         if evolution and self.round and self.round % self.horizon == 0:
             with tuned(host.device, self.settings.threads):
                 evolution.begin(self)
+        if self._backbone:
+            self._backbone.before_round()
         start = perf_counter()
         host.begin_round()
         self._course = course = Course()
@@ -149,13 +168,15 @@ class Simulation:
         return rows
 
     def evaluate(self) -> Rows:
-        """Test the model, and give the rows for the log's `eval` table and, on request, its `clients` table."""
+        """Test the model, and give the rows for the log's `eval` table and, on request, `clients` and `best`."""
+        if self._backbone:
+            self._backbone.enter(self.round)
         with tuned(self.host.device, self.settings.threads):
             return self._evaluator.rows()
 
     def products(self) -> dict[str, object]:
         """What a finished run saves, by file name. Every process calls this."""
-        products: dict[str, object] = {"model.pt": self.dispatcher.state_dict()}
+        products = {"model.pt": self.dispatcher.state_dict(), **best.products(self.host.server_state)}
         if self.settings.personal:
             products["personal.pt"] = self.personal_state()
         return products | (self.settings.evolution.products(self) if self.settings.evolution else {})
@@ -224,10 +245,16 @@ class Simulation:
         """The bytes that one worker receives and sends in a round, from a trial on a random vector."""
         return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
 
+    def planned_bytes(self) -> Traffic:
+        """The bytes of all the workers in the whole run, if each round is as `traffic` says. Before it starts."""
+        frozen = min(self.profile.frozen_rounds, self.rounds)
+        early = self._backbone.traffic() if self._backbone and frozen else self.traffic
+        totals = (a * frozen + b * (self.rounds - frozen) for a, b in zip(early, self.traffic, strict=True))
+        return Traffic(*(total * self.settings.cohort_size for total in totals))
+
     def gradients(self, group: Group, at: PerWorker[Tensor] | None = None) -> PerWorker[Tensor]:
         """Each worker's gradient on its batch for this round: at the model's weights, or at its own."""
-        self._trainer.open(group)
-        return lambda worker: self._trainer.gradient(worker, group.weight(worker), self._start(worker, at))
+        return self._trainer.gradients(group, lambda worker: self._start(worker, at))
 
     def local_updates(
         self,

@@ -22,7 +22,7 @@ from gradwire import (
     Schedule,
     Simulation,
 )
-from gradwire_algorithms.training.schedules import Constant
+from gradwire_algorithms.training.schedules import Constant, Scaling, scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class LocalTraining(Algorithm):
     default_steps: ClassVar[int | None] = None  # if neither length is given; None is one epoch
 
     lr: Positive = 0.1
+    scale_lr: Scaling = False
     local_steps: Count | None = None
     local_epochs: Count | None = None
     momentum: BelowOne = 0.0
@@ -59,7 +60,7 @@ class LocalTraining(Algorithm):
 
     def rate(self, sim: Simulation) -> float:
         """The workers' learning rate in this round, which goes into the log."""
-        lr = self.lr * self.schedule(sim)
+        lr = self.lr * scale(self.scale_lr, sim) * self.schedule(sim)
         sim.log("lr", lr)
         return lr
 

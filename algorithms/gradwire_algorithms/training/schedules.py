@@ -4,7 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from gradwire import BelowOne, ConfigError, Fraction, Positive, Schedule
+from gradwire import BelowOne, ConfigError, Fraction, Positive, Schedule, Simulation
+
+Scaling = bool | Literal["linear", "sqrt"]
+
+
+def scale(scaling: Scaling, sim: Simulation) -> float:
+    """The workers of a round, for the linear scaling rule (Goyal et al., 2017), or their square root."""
+    workers = sim.settings.cohort_size
+    return math.sqrt(workers) if scaling == "sqrt" else workers if scaling else 1
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from gradwire import (
     Schedule,
     Simulation,
 )
-from gradwire_algorithms.training.schedules import Constant
+from gradwire_algorithms.training.schedules import Constant, Scaling, scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class SGD(Algorithm):
     """Each worker sends the gradient of one batch, and the server steps along their plain mean."""
 
     lr: Positive = 0.1
+    scale_lr: Scaling = False
     momentum: BelowOne = 0.0
     nesterov: bool = False
     weight_decay: NonNegative = 0.0
@@ -41,7 +42,7 @@ class SGD(Algorithm):
         return Footprint(kept=bool(self.worker_momentum))
 
     def round(self, sim: Simulation) -> None:
-        lr = self.lr * self.schedule(sim)
+        lr = self.lr * scale(self.scale_lr, sim) * self.schedule(sim)
         sim.log("lr", lr)
         group = sim.sample()
         gradient = sim.gradients(group)

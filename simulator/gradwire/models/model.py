@@ -1,8 +1,9 @@
 """The `[model]` table."""
 
 import copy
+import os
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
@@ -11,8 +12,10 @@ from torch import nn
 from gradwire import registry
 from gradwire.data.functions import absolute, keyed_globals, load_function, match_arguments, parameters
 from gradwire.errors import ConfigError, suggest
-from gradwire.models.zoo import MODELS
-from gradwire.options import Options, convert
+from gradwire.models.zoo import MODELS, torchvision_name
+from gradwire.options import Options, Positive, convert
+from gradwire.transfer import weights
+from gradwire.transfer.heads import Head
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,50 @@ class Model(Options):
 
     name: str = "cnn"
     sync_batchnorm: bool = field(default=False, kw_only=True)
+    weights: str | None = field(default=None, kw_only=True)
+    head: Head | None = field(default=None, kw_only=True)
+    freeze: bool = field(default=False, kw_only=True)
+    unfreeze_after: Positive | None = field(default=None, kw_only=True)  # epochs
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def build(cls, value: Any) -> Self:
         return super().build({"name": value} if isinstance(value, str) else value)
 
+    @classmethod
+    def from_keys(cls, table: Mapping[str, Any], subject: str) -> Self:
+        """As for any options, but a table that has weights need not name the model that they are from."""
+        key = registry.match("weights", table)
+        if key and isinstance(table[key], str | os.PathLike) and str(table[key]).lower() != "none":
+            source = weights.resolve(table[key] if isinstance(table[key], str) else str(table[key]))
+            implied = {} if registry.match("name", table) else cls._implied_by(source)
+            table = {k: v for k, v in implied.items() if not registry.match(k, table)} | {
+                **table,
+                key: source,
+            }
+        return super().from_keys(table, subject)
+
+    @classmethod
+    def _implied_by(cls, source: str) -> dict[str, Any]:
+        if earlier := weights.earlier_model(source):
+            others = {option.name for option in fields(cls)} - {"name"} | {"input_shape", "num_classes"}
+            return {key: value for key, value in earlier.items() if key not in others}
+        if source.startswith("hf:") and (name := weights.architecture(source)) in MODELS:
+            return {"name": name}
+        if source == weights.RANDOM:
+            return {}
+        if os.path.isabs(source):
+            try:
+                weights.find_file(source)
+            except ConfigError as error:
+                raise ConfigError(error.problem, "weights") from None
+        raise ConfigError(f'is missing: say which model the weights "{source}" are for.', "name")
+
     def check(self) -> None:
+        if self.weights is not None:
+            object.__setattr__(self, "weights", weights.resolve(self.weights))
+        if self.unfreeze_after and not self.freeze:
+            raise ConfigError("needs a backbone that is frozen first: freeze = true.", "unfreeze_after")
         name = absolute(self.name) if registry.is_reference(self.name) else registry.match(self.name, MODELS)
         if name is None:
             raise ConfigError(f'there is no model "{self.name}". {suggest(self.name, MODELS)}', "name")
@@ -47,7 +87,13 @@ class Model(Options):
         object.__setattr__(self, "arguments", arguments)
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
-        """A new model on the CPU, whose weights depend on `seed` alone."""
+        """A new model on the CPU, whose weights depend on `seed` and this table alone."""
+        if self.freeze and not self.weights and self.name in MODELS:
+            raise ConfigError(
+                'is missing: a frozen backbone needs a run\'s folder, a file, "hf:OWNER/NAME" or '
+                '"torchvision". To freeze it untrained, write "random".',
+                "model.weights",
+            )
         function = self._function()
         declared = parameters(function)
         known: dict[str, Any] = {"input_shape": tuple(input_shape), "num_classes": classes}
@@ -72,10 +118,11 @@ class Model(Options):
             raise ConfigError(
                 f'"{self.name}" must return an nn.Module, not {type(model).__name__}.', "model.name"
             )
-        if self.sync_batchnorm:
-            from gradwire.sync_batchnorm import synchronised
+        if self.weights or self.head or self.freeze:
+            from gradwire.transfer.adapting import adapt  # it needs this package
 
-            return synchronised(model)
+            with keyed_globals(seed, "head"):
+                adapt(model, self, arguments.get("num_classes", classes), torchvision_name(self.name))
         return model
 
     def _function(self) -> Callable[..., Any]:

@@ -1,0 +1,120 @@
+"""A newly built model, given its pretrained weights and its head, and frozen."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gradwire.errors import ConfigError
+from gradwire.resizing import is_narrower, resize
+from gradwire.transfer import weights
+from gradwire.transfer.freezing import freeze
+from gradwire.transfer.heads import Head, find_classifier, linear_like
+from gradwire.transfer.names import translated
+from gradwire.transfer.weights import State
+
+if TYPE_CHECKING:
+    from gradwire.models import Model
+
+_POSITIONS = "encoder.pos_embedding"  # of torchvision's vision transformer
+
+
+def adapt(module: nn.Module, table: "Model", classes: int | None, torchvision_name: str | None) -> None:
+    """Change `module` as the keys `weights`, `head` and `freeze` say. On the meta device, no values are loaded."""
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ConfigError(
+            "has lazy layers, so it takes no weights, head or freeze. State their sizes.", "model"
+        )
+    source = None if table.weights == weights.RANDOM else table.weights
+    history = list(weights.lineage(source or ""))
+    head = table.head or next((Head.build(run["head"]) for _, run in history if "head" in run), None)
+    name = find_classifier(module, classes, head.replaces if head else None)
+    if name is None and (head or table.freeze):
+        raise ConfigError("has no linear layer or convolution within it to be its head.", "model")
+
+    meta = any(parameter.is_meta for parameter in module.parameters())
+    slim = any(Path(earlier).name.startswith("slim") and earlier.endswith(".pt") for earlier, _ in history)
+    state: State = {}
+    if source and (slim or not meta):
+        with torch.device("cpu"):
+            state = translated(weights.read(source, torchvision_name), module.state_dict())
+    if slim and name:
+        _narrow(module, state, name)
+    if head and name:
+        module.set_submodule(name, head.create(module.get_submodule(name), table.sync_batchnorm))
+    if source and not meta:
+        _load(module, state, name, keeps_head=table.head is None, what=f"{source} does not fit {table.name}")
+    if hasattr(module, "transform_input") and any(each.startswith("torchvision") for each, _ in history):
+        module.transform_input = True  # type: ignore[assignment]  # as torchvision trained its Inceptions
+    if table.freeze and name:
+        freeze(module, name)
+
+
+def _split(state: State, head: str | None) -> tuple[State, State]:
+    """The backbone's tensors, and the head's."""
+    inside = {name: tensor for name, tensor in state.items() if head and name.startswith(f"{head}.")}
+    return {name: tensor for name, tensor in state.items() if name not in inside}, inside
+
+
+def _narrow(module: nn.Module, state: State, head: str) -> None:
+    backbone, classifier = _split(state, head)
+    if is_narrower(module, state):
+        resize(module, backbone)
+        inputs = next((tensor.shape[1] for tensor in classifier.values() if tensor.dim() > 1), None)
+        module.set_submodule(head, linear_like(module.get_submodule(head), inputs))
+
+
+def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, what: str) -> None:
+    """The backbone must be there whole, with nothing left over. The head is loaded only if all of it fits."""
+    own = module.state_dict()
+    tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+    (backbone, classifier), (own_backbone, own_classifier) = _split(state, head), _split(tensors, head)
+    if _POSITIONS in backbone and _POSITIONS in own:
+        backbone[_POSITIONS] = _resampled(backbone[_POSITIONS], own[_POSITIONS].shape[1])
+    problems = _misfits(backbone, own_backbone)
+    if keeps_head and not _misfits(classifier, own_classifier):
+        backbone |= classifier
+    if problems or not backbone:
+        advice = "Set model.name and its options to the model that they are from."
+        if any(problem.startswith("conv1.weight is 64×3×7×7") for problem in problems):
+            advice = (
+                'They are for the ImageNet form of a ResNet, such as model.name = "torchvision/resnet18".'
+            )
+        raise ConfigError(
+            f"{what}: {'; '.join(problems) or 'no tensor is left to load'}. {advice}", weights.KEY
+        )
+    for name, tensor in backbone.items():
+        if tensor.is_meta or (own[name].isfinite().all() and not tensor.isfinite().all()):
+            raise ConfigError(f"{what}: its {name} does not hold finite numbers.", weights.KEY)
+    own.update(backbone)
+    module.load_state_dict(own)
+
+
+def _misfits(state: State, own: State) -> list[str]:
+    def listed(names: list[str]) -> str:
+        return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+    def shape(tensor: Tensor) -> str:
+        return "×".join(map(str, tensor.shape)) or "one number"
+
+    missing = [name for name in own if name not in state and not name.endswith("num_batches_tracked")]
+    unknown = [name for name in state if name not in own]
+    other = [name for name in own if name in state and state[name].shape != own[name].shape]
+    problems = [f"{n} is {shape(state[n])}, and the model's is {shape(own[n])}" for n in other[:1]]
+    problems += [f"it lacks {listed(missing)}"] if missing else []
+    return problems + ([f"the model has no place for {listed(unknown)}"] if unknown else [])
+
+
+def _resampled(positions: Tensor, count: int) -> Tensor:
+    """Position embeddings for another size of image (Dosovitskiy et al., 2021). The first is the class token's."""
+    if positions.dim() != 3 or positions.shape[1] == count:
+        return positions
+    old, new = math.isqrt(positions.shape[1] - 1), math.isqrt(count - 1)
+    if old**2 != positions.shape[1] - 1:
+        return positions
+    grid = positions[:, 1:].float().unflatten(1, (old, old)).permute(0, 3, 1, 2)
+    grid = F.interpolate(grid, size=new, mode="bicubic", align_corners=True)
+    return torch.cat([positions[:, :1].float(), grid.flatten(2).mT], 1)

@@ -1,0 +1,40 @@
+"""The key `keep_best`: the model as it was at its best evaluation."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gradwire.accounting import Rows
+from gradwire.dispatcher import Dispatcher
+
+SCOPE = "best"  # of the server's state, where checkpoints find it. A plugin's scope starts with "/"
+
+
+def consider(
+    server_state: dict[str, dict[str, Any]], evaluation: Mapping[str, list[Any]], dispatcher: Dispatcher
+) -> Rows:
+    """Keep the model if this evaluation beats all before, and then give it as a row of the table `best`.
+
+    The higher top-1 accuracy wins, and then the lower loss: on the validation set, if there is one.
+    """
+    state = server_state.setdefault(SCOPE, {})
+    prefix = "validation_" if "validation_examples" in evaluation else ""
+    accuracy, loss = (
+        evaluation.get(f"{prefix}top1_accuracy", [0.0]),
+        evaluation[prefix + dispatcher.loss_name],
+    )
+    score = [float(accuracy[0]), -float(loss[0])]
+    if not all(map(math.isfinite, score)) or (state and score <= state["score"]):
+        return {}
+    state.update(score=score, model=dispatcher.state_dict())
+    return {"best": dict(evaluation)}
+
+
+def products(server_state: Mapping[str, Mapping[str, Any]]) -> dict[str, object]:
+    """`best.pt`, if a model has been kept."""
+    if not (state := server_state.get(SCOPE)):
+        return {}
+    tensors = state["model"].items()
+    return {"best.pt": {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in tensors}}

@@ -1,0 +1,76 @@
+"""What a frozen backbone makes of each example, computed once."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradwire.data import Data, Examples
+from gradwire.data.functions import borrowed_globals
+from gradwire.data.resident import Arrays
+from gradwire.dispatcher import Dispatcher
+
+_BATCHES_AT_ONCE = 20  # that each process computes before they are shared
+
+
+class Trial(NamedTuple):
+    """What the head is given for a batch, and whether the model's output is just the head's of that."""
+
+    features: Tensor
+    suffices: bool
+
+
+def trial(dispatcher: Dispatcher, head: nn.Module, inputs: Tensor) -> Trial | None:
+    """None if the model does not call its head."""
+    calls: list[tuple[Tensor, Tensor, int]] = []
+    results: list[object] = []
+    with (
+        head.register_forward_hook(
+            lambda _, x, y: calls.append((x[0].clone(), y, y._version)) if x else None
+        ),
+        dispatcher.model.register_forward_hook(lambda _, x, y: results.append(y)),
+    ):
+        dispatcher.predict(inputs)
+    if not calls:
+        return None
+    features, outputs, version = calls[0]
+    untouched = results[-1] is outputs and outputs._version == version
+    return Trial(features, untouched and len(calls) == 1 and len(features) == len(inputs))
+
+
+def computed(dispatcher: Dispatcher, head: nn.Module) -> Data:
+    """The dispatcher's data with features for inputs. The processes share the work, and each gets them all."""
+    data = dispatcher.data
+    with borrowed_globals():
+        train, test = (_of(dispatcher, head, split) for split in (data.train, data.test))
+        validation = None if data.validation is None else _of(dispatcher, head, data.validation)
+    shape = tuple(train.inputs.shape[1:])
+    return replace(data, train=train, test=test, validation=validation, input_shape=shape).to(
+        dispatcher.device
+    )
+
+
+def _of(dispatcher: Dispatcher, head: nn.Module, examples: Examples) -> Arrays:
+    transport, size = dispatcher.transport, dispatcher.test_batch
+    starts = range(0, len(examples), size)
+
+    def batch(start: int) -> np.ndarray:
+        with dispatcher.timer("features"):
+            dispatcher.rekey("features", start)
+            found = trial(
+                dispatcher, head, examples.batch(np.arange(start, min(start + size, len(examples))))[0]
+            )
+            assert found
+            return found.features.to("cpu", torch.float32).numpy()
+
+    features, step = np.empty(0, np.float32), _BATCHES_AT_ONCE * transport.size
+    for first in range(0, len(starts), step):
+        own = starts[first : first + step][transport.rank :: transport.size]
+        for part in transport.agree("the features", lambda: {start: batch(start) for start in own}):  # noqa: B023
+            for start, values in part.items():
+                if not len(features):
+                    features = np.empty((len(examples), *values.shape[1:]), np.float32)
+                features[start : start + size] = values
+    return Arrays(features, examples.labels)
