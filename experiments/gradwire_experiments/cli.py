@@ -8,7 +8,18 @@ import typer
 
 from gradwire.errors import GradwireError
 from gradwire_experiments import exits
-from gradwire_experiments.commands import calibrate, check, export, listing, new, report, run, sweep, timing
+from gradwire_experiments.commands import (
+    calibrate,
+    check,
+    export,
+    listing,
+    new,
+    plan,
+    report,
+    run,
+    sweep,
+    timing,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -26,6 +37,7 @@ app.command("report")(report.report)
 app.command("export")(export.export)
 app.command("timing")(timing.timing)
 app.command("calibrate")(calibrate.calibrate)
+app.command("plan")(plan.plan)
 
 
 @app.callback(invoke_without_command=True)

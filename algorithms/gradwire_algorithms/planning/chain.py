@@ -1,17 +1,12 @@
 """An operator graph as running totals over the places where it may be cut."""
 
-from __future__ import annotations
-
-import dataclasses
-from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-if TYPE_CHECKING:
-    from gradwire import OperatorGraph
+from gradwire import OperatorGraph
 
 Array = NDArray[Any]
 
@@ -25,12 +20,11 @@ class Chain:
     forward_seconds: Array
     crossing: Array  # bytes that are produced before the cut and used after it
     activations: Array
-    gradients: Array  # a tied weight's counts at its first user
-    state: Array  # weights, gradients and optimizer state, without tied weights
-    tied: tuple[tuple[int, Array], ...]  # their state's bytes, and their uses so far
+    gradients: Array
+    state: Array  # weights, gradients and optimizer state
 
     @classmethod
-    def of(cls, graph: OperatorGraph, flops_per_second: float, optimizer_states: int) -> Chain:
+    def of(cls, graph: OperatorGraph, flops_per_second: float, optimizer_states: int) -> Self:
         """The optimizer keeps `optimizer_states` numbers for each that it trains."""
         operators, count = graph.operators, len(graph.operators)
         if graph.measured:
@@ -45,14 +39,9 @@ class Chain:
         crossing[[0, count]] = 0
 
         gradients, state = np.zeros(count), np.zeros(count)
-        shared: Counter[tuple[int, ...]] = Counter()
         for weight in graph.weights:
-            gradients[min(weight.users)] += weight.nbytes * weight.trained
-            nbytes = weight.nbytes * (2 + optimizer_states if weight.trained else 1)
-            if len(weight.users) > 1:
-                shared[weight.users] += nbytes
-            else:
-                state[weight.users[0]] += nbytes
+            gradients[weight.owner] += weight.nbytes * weight.trained
+            state[weight.owner] += weight.nbytes * (2 + optimizer_states if weight.trained else 1)
 
         whole = cls(
             cuts=np.arange(count + 1),
@@ -62,7 +51,6 @@ class Chain:
             activations=_totals([each.activation_bytes for each in operators]),
             gradients=_totals(gradients),
             state=_totals(state),
-            tied=tuple((size, _totals(np.bincount(users, minlength=count))) for users, size in shared.items()),
         )
         return whole.only([0, *(cut for cut in range(1, count) if operators[cut].may_start_stage), count])
 
@@ -70,22 +58,16 @@ class Chain:
         """The number of pieces that stages are made of."""
         return len(self.cuts) - 1
 
-    def only(self, cuts: ArrayLike) -> Chain:
+    def only(self, cuts: ArrayLike) -> Self:
         """With no other cuts than these, which are places in the graph."""
         kept = np.searchsorted(self.cuts, cuts)
-        arrays = {key: value[kept] for key, value in vars(self).items() if key != "tied"}
-        return dataclasses.replace(self, **arrays, tied=tuple((size, uses[kept]) for size, uses in self.tied))
-
-    def state_bytes(self, start: Array | int, end: Array | int) -> Any:
-        """The weights, gradients and optimizer state between two cuts."""
-        copies = sum(size * (uses[end] > uses[start]) for size, uses in self.tied)
-        return self.state[end] - self.state[start] + copies
+        return type(self)(**{key: totals[kept] for key, totals in vars(self).items()})
 
     def activation_bytes(self, start: Array | int, end: Array | int) -> Any:
         """What a stage holds for each micro-batch in flight: what it received, and what it keeps."""
         return self.crossing[start] + self.activations[end] - self.activations[start]
 
-    def coarsened(self, k: int) -> Chain:
+    def coarsened(self, k: int) -> Self:
         """Merge neighbours until k clusters are left: first those that are light and exchange the most."""
         memory = self.state + self.activations
         load = sum(totals / (totals[-1] or 1) for totals in (self.seconds, memory, self.cuts / 100))

@@ -43,7 +43,9 @@ class Link(Options):
 
     def check(self) -> None:
         if len(self.between) < 2 or len(set(self.between)) < len(self.between):
-            raise ConfigError(f"must name two or more different devices, not {list(self.between)}.", "between")
+            raise ConfigError(
+                f"must name two or more different devices, not {list(self.between)}.", "between"
+            )
         _at_least_one(self.bandwidth, "bandwidth", "B/s")
 
 

@@ -96,7 +96,7 @@ class Problem:
 
     def memory_bytes(self, start: Array | int, end: Array | int, depth: int) -> Any:
         activations = self.in_flight(depth) * self.chain.activation_bytes(start, end)
-        return self.chain.state_bytes(start, end) + activations
+        return self.chain.state[end] - self.chain.state[start] + activations
 
     def busy_seconds(self, team: Team) -> Array:
         """Running totals of a team's time, less its boundaries. The micro-batches share one all-reduce."""

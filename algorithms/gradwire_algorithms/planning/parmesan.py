@@ -88,7 +88,7 @@ def fitting(problem: Problem) -> Split:
         return even_split(problem)
 
     chain = problem.chain
-    state, activations = chain.state_bytes(0, len(chain)), chain.activation_bytes(0, len(chain))
+    state, activations = chain.state[-1], chain.activations[-1]
     error = DoesNotFit(
         f"{'the model does not fit' if search.complete else 'no split was found that fits'}: "
         f"{_rounded_up(high)} is missing on each device. Its weights, gradients and optimizer state take "
@@ -109,7 +109,9 @@ def _rounded_up(nbytes: int) -> str:
 def _check(problem: Problem) -> None:
     devices, stages = len(problem.hardware), problem.stages or 1
     if stages > len(problem.chain):
-        raise ConfigError(f"is {stages}, but the model can be cut into {len(problem.chain)} at most.", "stages")
+        raise ConfigError(
+            f"is {stages}, but the model can be cut into {len(problem.chain)} at most.", "stages"
+        )
     if stages * problem.replicas > devices:
         raise ConfigError(
             f"that takes {stages * problem.replicas} devices, and the cluster has {devices}.",
@@ -171,7 +173,9 @@ def _lower_bound(problem: Problem, split: Split) -> float:
     longest = np.diff(chain.seconds).max() / hardware.speeds.max()
     count = len(hardware)
     fastest = hardware.bandwidths[~np.eye(count, dtype=bool)].max(initial=0)
-    better = Hardware(hardware.speeds, np.full(count, hardware.memories.max()), np.full((count, count), fastest))
+    better = Hardware(
+        hardware.speeds, np.full(count, hardware.memories.max()), np.full((count, count), fastest)
+    )
     search = Search(replace(problem, hardware=better), _width(problem))
     search.best(split)
     return float(max(balance, longest, search.proven))

@@ -23,7 +23,8 @@ def timetable(
     """One batch. `seconds` has each stage's forward pass, backward pass and all-reduce, transfers included."""
     stages = len(seconds)
     queues = [
-        _order(microbatches, microbatches if schedule == "gpipe" else stages - stage) for stage in range(stages)
+        _order(microbatches, microbatches if schedule == "gpipe" else stages - stage)
+        for stage in range(stages)
     ]
     steps: dict[tuple[int, Kind, int], Step] = {}
     free = [0.0] * stages
@@ -39,7 +40,9 @@ def timetable(
                 free[stage] = start + seconds[stage][kind == "backward"]
                 steps[stage, kind, microbatch] = Step(stage, kind, microbatch, start, free[stage])
                 queue.popleft()
-    reductions = [Step(s, "all-reduce", 0, free[s], free[s] + own[2]) for s, own in enumerate(seconds) if own[2]]
+    reductions = [
+        Step(s, "all-reduce", 0, free[s], free[s] + own[2]) for s, own in enumerate(seconds) if own[2]
+    ]
     return sorted([*steps.values(), *reductions], key=lambda step: (step.stage, step.start))
 
 

@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 def dumps(kind: str, fields: dict[str, Any], indent: int | None = None) -> str:
     """The text of a "plan" or a "profile"."""
-    return json.dumps({"format": f"gradwire {kind}", "format_version": FORMAT_VERSION, **fields}, indent=indent)
+    return json.dumps(
+        {"format": f"gradwire {kind}", "format_version": FORMAT_VERSION, **fields}, indent=indent
+    )
 
 
 def loads(kind: str, cls: type[T], text: str, path: Path) -> T:

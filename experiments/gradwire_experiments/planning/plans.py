@@ -97,6 +97,7 @@ def describe(graph: OperatorGraph, problem: Problem, solution: Solution, names: 
 def _stages(graph: OperatorGraph, problem: Problem, split: Split, names: list[str]) -> list[dict[str, Any]]:
     chain, hardware, teams, places = problem.chain, problem.hardware, split.teams, problem.places(split)
     boundaries = [0.0, *map(problem.boundary_seconds, places[1:], teams, teams[1:]), 0.0]
+    tied = [edge for edge in graph.edges if edge.tied and edge.consumers]
     stages, devices = [], teams[0]
     for s, (team, seconds) in enumerate(zip(teams, problem.stage_seconds(split), strict=True)):
         if s:  # each replica keeps its place in the list
@@ -116,12 +117,15 @@ def _stages(graph: OperatorGraph, problem: Problem, split: Split, names: list[st
                 "operators": len(own),
                 "seconds": seconds,
                 "forward_seconds": forward,
-                "backward_seconds": max(float(chain.seconds[end] - chain.seconds[start]) / speed - forward, 0.0),
+                "backward_seconds": max(
+                    float(chain.seconds[end] - chain.seconds[start]) / speed - forward, 0.0
+                ),
                 "transfer_seconds": float(boundaries[s] + boundaries[s + 1]),
                 "all_reduce_seconds": gradients * hardware.all_reduce_seconds_per_byte(team),
                 "forward_flops": flops if graph.signature else None,
                 "sent_bytes": int(chain.crossing[end]),
-                "parameter_bytes": sum(w.nbytes for w in graph.weights if any(u in own for u in w.users)),
+                "sent_tied_bytes": sum(e.nbytes for e in tied if e.producer < own.stop <= max(e.consumers)),
+                "parameter_bytes": sum(w.nbytes for w in graph.weights if w.owner in own),
                 "activation_bytes": int(chain.activation_bytes(start, end)),
                 "in_flight": problem.in_flight(depth),
                 "memory_bytes": int(problem.memory_bytes(start, end, depth)),

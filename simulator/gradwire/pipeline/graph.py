@@ -26,14 +26,15 @@ class Edge:
     nbytes: Natural
     producer: int
     consumers: tuple[Natural, ...]
+    tied: bool = False  # a weight, which its first user's stage sends on to the others
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter or buffer. Every stage with one of its `users` holds a copy."""
+    """A parameter or buffer. It lives with the first operator that uses it."""
 
     nbytes: Natural
-    users: tuple[Natural, ...]
+    owner: Natural
     trained: bool = True
 
 
@@ -55,7 +56,7 @@ class OperatorGraph:
             raise ValueError("it has no operators")
         if any(not -1 <= edge.producer < user <= count for edge in self.edges for user in edge.consumers):
             raise ValueError("its operators are not in topological order")
-        if any(not weight.users or max(weight.users) >= count for weight in self.weights):
+        if any(weight.owner >= count for weight in self.weights):
             raise ValueError("a weight belongs to no operator")
 
     @property

@@ -53,7 +53,7 @@ def parse_pipedream(text: str, model: str) -> OperatorGraph:
         for node, place in places.items()
         if readers[node]
     ]
-    weights = [Weight(nodes[node].parameter_bytes, (place,)) for node, place in places.items()]
+    weights = [Weight(nodes[node].parameter_bytes, place) for node, place in places.items()]
     operators = tuple(nodes[node].work for node in places)
     return OperatorGraph(model, operators, tuple(edges), tuple(weights), measured="PipeDream's profiler")
 
@@ -85,7 +85,7 @@ def _node(name: str, description: str, fields: str, where: str) -> _Node:
 
 
 def _order(nodes: list[int], readers: dict[int, set[int]]) -> list[int]:
-    sorter: TopologicalSorter[int] = TopologicalSorter({node: () for node in nodes})
+    sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(nodes, ()))
     for node in nodes:
         for reader in readers[node]:
             sorter.add(reader, node)

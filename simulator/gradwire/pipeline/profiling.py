@@ -12,9 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradwire.errors import ConfigError
+from gradwire.pipeline.cutting import Cutter
 from gradwire.pipeline.graph import Edge, OperatorGraph, Weight, Work
 from gradwire.pipeline.tracing import Operator, Traced
-from gradwire.timing.flops import _Counter
+from gradwire.timing.flops import FlopCounter
 
 META = torch.device("meta")
 
@@ -29,7 +30,7 @@ class Call:
     result: Any
     flops: int
     saved: list[Tensor]  # for the backward pass
-    written: list[Tensor]
+    written: list[Tensor]  # in place
 
 
 def profile(traced: Traced, model: str = "", seconds_on: torch.device | None = None) -> OperatorGraph:
@@ -44,30 +45,34 @@ def profile(traced: Traced, model: str = "", seconds_on: torch.device | None = N
     def users(node: fx.Node) -> tuple[int, ...]:
         return tuple(sorted(places[user] for user in node.users if user in places))
 
-    edges: dict[fx.Node, Edge] = {}
+    edges = []
     for node, value in replay.env.items():
-        if node.op in ("placeholder", "call_function") and node not in traced.state and users(node):
+        if node.op != "get_attr" and node not in traced.state and users(node):
             source = node
             while source.target is operator.getitem:
                 source = source.all_input_nodes[0]
-            nbytes = sum(tensor.nbytes for tensor in _tensors(value))
-            edges[node] = Edge(nbytes, places.get(source, -1), users(node))
+            edges.append(
+                Edge(sum(each.nbytes for each in _tensors(value)), places.get(source, -1), users(node))
+            )
 
     state = {node: replay.env[node] for node in traced.state if isinstance(replay.env[node], Tensor)}
-    holders: dict[int, set[int]] = defaultdict(set)  # tied weights have a placeholder for each name
+    readers: dict[Tensor, set[int]] = defaultdict(set)  # a tied weight has a placeholder for each name
     for node, tensor in state.items():
-        holders[id(tensor)] |= {min(user, len(calls) - 1) for user in users(node)}
-    weights = [
-        Weight(tensor.nbytes, tuple(sorted(holders[key])), tensor.requires_grad)
-        for key, tensor in {id(tensor): tensor for tensor in state.values()}.items()
-        if holders[key]
-    ]
+        readers[tensor].update(users(node))
+    constants = {state[node] for node in state if traced.state[node] not in replay.registered}
+    weights = []
+    for tensor, (owner, *others) in ((tensor, sorted(own)) for tensor, own in readers.items() if own):
+        weights.append(Weight(tensor.nbytes, min(owner, len(calls) - 1), tensor.requires_grad))
+        if others and tensor not in constants:  # every stage has its own copy of a constant
+            edges.append(Edge(tensor.nbytes, owner, tuple(others), tied=True))
 
-    outputs = [replay.env[node] for node, edge in edges.items() if edge.consumers[-1] == len(calls)]
-    kept = _kept_bytes(calls, state.values(), _tensors(outputs))
-    joined = _uncuttable(calls, {node: (edge, replay.env[node]) for node, edge in edges.items()})
-    for tensor in (tensor for call in calls for tensor in call.written if holders.get(id(tensor))):
-        joined.update(range(min(holders[id(tensor)]) + 1, max(holders[id(tensor)]) + 1))
+    outputs = _tensors([replay.env[node] for node in traced.program.graph.output_node().all_input_nodes])
+    kept = _kept_bytes(calls, state.values(), outputs)
+    cutter = Cutter(traced, {name: name for name in replay.registered})
+    joined: set[int] = set()
+    for place in range(1, len(calls)):
+        if place not in joined:
+            joined.update(range(place, cutter.sound_place(place)))
     operators = [
         Work(
             call.operator.name,
@@ -79,10 +84,10 @@ def profile(traced: Traced, model: str = "", seconds_on: torch.device | None = N
         )
         for place, call in enumerate(calls)
     ]
-    inputs = _tensors([replay.env[node] for node, edge in edges.items() if edge.producer < 0])
+    inputs = _tensors([replay.env[node] for node in replay.placeholders if node not in traced.state])
     examples = len(inputs[0]) if inputs and inputs[0].ndim else 0
     graph = OperatorGraph(
-        model, tuple(operators), tuple(edges.values()), tuple(weights), "", examples, traced.signature
+        model, tuple(operators), tuple(edges), tuple(weights), "", examples, traced.signature
     )
     if seconds_on is None:
         return graph
@@ -110,22 +115,6 @@ def _kept_bytes(calls: list[Call], state: Iterable[Tensor], outputs: list[Tensor
     return kept
 
 
-def _uncuttable(calls: list[Call], edges: dict[fx.Node, tuple[Edge, Any]]) -> set[int]:
-    """Cuts that something other than a tensor would cross, or two views of memory that is still to be written."""
-    last_written = {_storage(tensor): place for place, call in enumerate(calls) for tensor in call.written}
-    joined: set[int] = set()
-    crossed: dict[int, set[int]] = defaultdict(set)
-    for edge, value in edges.values():
-        cuts = range(edge.producer + 1, edge.consumers[-1] + 1)
-        if not isinstance(value, Tensor):
-            joined.update(cuts if value is not None else ())
-        elif (storage := _storage(value)) in last_written:
-            risky = {cut for cut in cuts if cut <= last_written[storage]}
-            joined |= risky & crossed[storage]
-            crossed[storage] |= risky
-    return joined
-
-
 class Portable(fx.Interpreter):
     """Runs a graph on `device`, whatever device it was traced on."""
 
@@ -151,7 +140,10 @@ class _Replay(Portable):
         self.operators = {each.node: each for each in traced.operators}
         state = traced.program.state_dict | traced.program.constants
         twins: dict[int, Any] = {}
-        for node in self.graph.find_nodes(op="placeholder"):
+        signature = traced.program.graph_signature
+        self.registered = {*signature.parameters, *signature.buffers}
+        self.placeholders = self.graph.find_nodes(op="placeholder")
+        for node in self.placeholders:
             value = state[traced.state[node]] if node in traced.state else node.meta["val"]
             if isinstance(value, Tensor):
                 twin = torch.empty(tuple(value.shape), dtype=value.dtype, device=META)
@@ -175,7 +167,7 @@ class _Replay(Portable):
                 torch.enable_grad(),
                 torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)),
                 sdpa_kernel(SDPBackend.MATH),
-                _Counter({}) as counter,
+                FlopCounter({}) as counter,
             ):
                 result = self.env[each.node] = self.run_node(each.node)
         except (RuntimeError, ValueError) as error:
@@ -183,8 +175,6 @@ class _Replay(Portable):
             problem = f"{each.name} cannot run on the meta device, where shapes must not depend on values"
             raise ConfigError(f"{problem} ({cause}).", "model") from error
         written = [tensor for tensor, before in zip(given, versions, strict=True) if tensor._version > before]
-        if each.kind in ("batch_norm", "instance_norm") and args[5]:
-            written += _tensors(args[3:5])
         # Without dropout, every device has a fused attention, which keeps no matrix of scores.
         dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
         if each.kind == "scaled_dot_product_attention" and saved and not dropout:

@@ -1,0 +1,125 @@
+"""`gradwire plan`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from gradwire.errors import ConfigError
+
+
+def _option(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+
+
+def _count(help: str, *names: str, most: int = 2**24) -> Any:
+    return _option("N", help, *names, min=1, max=most)
+
+
+def plan(
+    source: Annotated[
+        str, Argument(metavar="MODEL|PROFILE", help="A model's name, file.py:function, or a profile's file.")
+    ],
+    cluster: Annotated[Path, _option("FILE", "The devices and their links, in TOML.")],
+    batch_size: Annotated[int | None, _count("Of one replica. Default: one example a micro-batch.")] = None,
+    microbatches: Annotated[int | None, _count("In a batch. Default: four a device.", most=4096)] = None,
+    schedule: Annotated[str, _option("NAME", "1f1b (default) or gpipe.")] = "1f1b",
+    optimizer: Annotated[
+        str, _option("NAME", "For its memory: sgd, momentum (default) or adam.")
+    ] = "momentum",
+    replicas: Annotated[int, _count("Copies of the pipeline, for data parallelism.", most=256)] = 1,
+    stages: Annotated[int | None, _count("Exactly so many. Default: what is fastest.", most=256)] = None,
+    k: Annotated[int | None, _count("Coarsen the graph to so many clusters.", "-k", "--k")] = None,
+    depth: Annotated[int | None, _count("Of the model.")] = None,
+    width: Annotated[int | None, _count("Of the model.")] = None,
+    image_size: Annotated[int | None, _count("In pixels.")] = None,
+    sequence_length: Annotated[int | None, _count("In tokens.")] = None,
+    input_shape: Annotated[str | None, _option("SHAPE", "Of one example, such as 3x32x32.")] = None,
+    classes: Annotated[int | None, _count("The model's outputs.", "--classes", "--vocabulary")] = None,
+    changes: Annotated[list[str] | None, _option("KEY=VALUE", "Any other key of the model.", "--set")] = None,
+    measure: Annotated[
+        bool, Option("--measure", help="Time the operators, in place of counting FLOPs.")
+    ] = False,
+    device: Annotated[
+        str | None, _option("NAME", "Where to measure: cpu or cuda. Default: a GPU, if any.")
+    ] = None,
+    refresh: Annotated[bool, Option("--refresh", help="Profile again, whatever the cache holds.")] = False,
+    out: Annotated[Path | None, _option("FILE", "Save the plan as JSON, for a run.")] = None,
+    save_profile: Annotated[Path | None, _option("FILE", "Save the profile as JSON.")] = None,
+    plot: Annotated[Path | None, _option("FILE", "Draw the schedule: .png, .pdf or .svg.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Split a model into pipeline stages and place them on a cluster, so that the slowest stage is fastest."""
+    from gradwire.options import convert
+    from gradwire_experiments import overrides
+    from gradwire_experiments.planning import display, documents, planner, profiles
+
+    choices: dict[str, Any] = {
+        "schedule": convert("--schedule", Literal["1f1b", "gpipe"], schedule),
+        "optimizer": convert("--optimizer", planner.OptimizerName, optimizer),
+    }
+    hardware = planner.read_cluster(cluster)
+    for kind, path in (("plan", out), ("profile", save_profile)):
+        if path:
+            documents.check_replaceable(kind, path)
+    outputs = [os.path.abspath(path) for path in (out, save_profile, plot) if path]
+    if len(set(outputs)) < len(outputs):
+        raise ConfigError("--out, --save-profile and --plot each need a file of their own.")
+    if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ConfigError("a picture's name must end in .png, .pdf or .svg.", "--plot")
+
+    shapes = {"--input-shape": input_shape, "--image-size": image_size, "--sequence-length": sequence_length}
+    if len(given := [flag for flag, value in shapes.items() if value]) > 1:
+        raise ConfigError(f"give {given[0]} or {given[1]}, not both.")
+    if device and not measure:
+        raise ConfigError("says where to measure, so it needs --measure.", "--device")
+
+    if profiles.is_file(source):
+        flags = {"--batch-size": batch_size, "--depth": depth, "--width": width, "--classes": classes}
+        for flag, value in (flags | shapes | {"--set": changes, "--measure": measure}).items():
+            if value:
+                raise ConfigError(f"needs a model, but {source} is a profile of one fixed micro-batch.", flag)
+        graph = profiles.read_profile(Path(os.path.expanduser(source)))
+    else:
+        per_replica = stages or len(hardware.devices) // replicas
+        microbatches = microbatches or planner.usual_microbatches(per_replica, batch_size)
+        if batch_size and batch_size % microbatches:
+            raise ConfigError(f"{microbatches} does not divide the batch of {batch_size}.", "--microbatches")
+        keys = {key.removeprefix("model."): value for key, value in overrides.parse(changes or ()).items()}
+        keys |= {key: value for key, value in (("depth", depth), ("width", width)) if value}
+        request = profiles.Request(
+            source,
+            overrides.apply({}, keys),
+            (batch_size or microbatches) // microbatches,
+            _shape(input_shape) if input_shape else None,
+            image_size,
+            sequence_length,
+            classes,
+            (device or "auto") if measure else None,
+        )
+        graph = profiles.profile_of(request, cached=not refresh)
+    if save_profile:
+        profiles.write_profile(graph, save_profile)
+
+    found = planner.plan(
+        graph, hardware, microbatches=microbatches, replicas=replicas, stages=stages, k=k, **choices
+    )
+    if as_json:
+        print(found.json())
+    else:
+        display.show(found, hardware.flops_per_second)
+    if out:
+        documents.write(out, found.json())
+    if plot:
+        from gradwire_experiments.planning.picture import draw
+
+        draw(found, plot)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[x×, ]\s*", text.lower().strip("()[], "))
+    if not all(re.fullmatch(r"[1-9]\d{0,7}", size) for size in sizes):
+        raise ConfigError(f"expected sizes such as 3x32x32, not {text!r}.", "--input-shape")
+    return tuple(map(int, sizes))
