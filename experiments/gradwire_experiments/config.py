@@ -11,6 +11,7 @@ from gradwire.data.functions import absolute, load_function
 from gradwire.errors import ConfigError
 from gradwire.models import Model
 from gradwire.options import Natural, Options, option_types
+from gradwire.pipeline.settings import Pipeline
 from gradwire.settings import Settings
 from gradwire.units import Seconds
 from gradwire_experiments import config_files, overrides
@@ -29,9 +30,17 @@ class Config(Settings):
     metrics: str | None = None
     data: Source = field(default_factory=lambda: Source.build("digits"))
     model: Model = field(default_factory=Model)
+    pipeline: Pipeline | None = None
 
     def check(self) -> None:
         super().check()
+        if self.keep_best and self.eval_every == 0:
+            raise ConfigError("chooses among the evaluations, and eval_every = 0 makes none.", "keep_best")
+        if self.pipeline:
+            try:
+                self.pipeline.check_with(self, self.model)
+            except ConfigError as error:
+                raise error.within("pipeline") from None
         for key in ("loss", "metrics"):
             if reference := getattr(self, key):
                 try:

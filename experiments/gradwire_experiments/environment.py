@@ -14,6 +14,8 @@ import torch
 from gradwire.errors import DataError
 from gradwire.simulation import Simulation
 from gradwire.storage.log import Log
+from gradwire.transfer import weights
+from gradwire_experiments import job
 
 # A change in one of these can change the rounding, or the random numbers.
 _NUMERICS = {
@@ -28,7 +30,7 @@ _NUMERICS = {
 
 def describe(sim: Simulation, table: Mapping[str, Any]) -> dict[str, Any]:
     """The software, the machine, the processes, and digests of the data and of the user's own files."""
-    device, transport = sim.host.device, sim.host.transport
+    device, transport = sim.host.device, job.world(sim)
     return {
         **{package: version(package) for package in ("gradwire", "numpy")},
         "torch": str(torch.__version__),
@@ -67,12 +69,14 @@ def check_data(log: Log, fingerprint: str) -> None:
 
 
 def file_digests(table: Mapping[str, Any]) -> dict[str, str]:
-    """A digest of each plugin file and table that the config names, by its key."""
+    """A digest of each plugin file, table and plan that the config names, by its key."""
     digests = {}
     for key, value in flatten(table):
-        if isinstance(value, str) and (file := re.fullmatch(r"(.+\.py):\w+|(.+\.[ct]sv)", value)):
+        if isinstance(value, str) and (file := re.fullmatch(r"(.+\.py):\w+|(.+\.(?:[ct]sv|json))", value)):
             with suppress(OSError):
                 digests[key] = hashlib.sha256(Path(file[1] or file[2]).read_bytes()).hexdigest()[:16]
+    if "weights" in table["model"] and (digest := weights.digest(table["model"]["weights"])):
+        digests["model.weights"] = digest
     return digests
 
 

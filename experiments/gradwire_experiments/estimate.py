@@ -11,11 +11,10 @@ import psutil
 from gradwire import launcher
 from gradwire.errors import ConfigError
 from gradwire.simulation import Simulation
-from gradwire.storage.checkpoints import GENERATIONS
+from gradwire.storage.checkpoints import GENERATIONS, generations
 from gradwire.units import Size
-from gradwire_experiments import forking, limits
+from gradwire_experiments import folder, forking, job, limits
 from gradwire_experiments.config import Config, ConfigLike, load_config
-from gradwire_experiments.job import prepare
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.summary import describe
 
@@ -40,6 +39,7 @@ class Needs:
     state_bytes: int  # of all the workers, in memory or spilled
     bytes_up: int | None = None
     bytes_down: int | None = None
+    rounds_done: int = 0  # by an earlier run in the folder
 
     def check(self) -> None:
         """Raise `ConfigError` if the run cannot fit."""
@@ -62,8 +62,10 @@ class Needs:
 
     def text(self) -> str:
         """For people."""
+        done = f", of which {self.folder} has {self.rounds_done:,} already" if self.rounds_done else ""
         return (
-            f"{self.description}: {self.rounds:,} rounds on {self.processes} process{'es' * (self.processes > 1)}\n"
+            f"{self.description}: {self.rounds:,} rounds on {self.processes} process{'es' * (self.processes > 1)}"
+            f"{done}\n"
             f"  memory   about {_size(self.memory_bytes)}, of {_size(self.memory_limit_bytes)}\n"
             f"  disk     about {_size(self.disk_bytes)}, of {_size(self.disk_free_bytes)} free\n"
             f"  state    {_size(self.state_bytes)} on the workers\n"
@@ -73,21 +75,23 @@ class Needs:
 
 def needs(config: Config, sim: Simulation, out: Path, processes: int, here: int) -> Needs:
     """For `processes` in all, of which `here` are on this machine."""
-    vector, footprint, cohort = sim.model.weights.nbytes, config.footprint(), config.cohort_size
+    footprint, cohort, stages = config.footprint(), config.cohort_size, job.stages(sim)
+    vector = 4 * sum(sim.profile.sizes) if stages > 1 else sim.model.weights.nbytes
     state = min(config.workers, cohort * sim.rounds) * (
         footprint.kept * vector + sim.model.personal_weights.nbytes
     )
     spilled = max(state - processes * config.state_memory, 0)
-    hosted = -(-cohort // processes)
+    lines = max(processes // stages, 1)  # a pipeline's stages share what one process would hold
+    hosted = -(-cohort // lines)
     tensors = (_WORKING_VECTORS + footprint.held * hosted + footprint.gathered * cohort) * vector
-    tensors += (state - spilled) / processes + sim.dispatcher.activation_bytes(
+    tensors += (state - spilled) / lines + sim.dispatcher.activation_bytes(
         min(config.batch_size, sim.shards.size(0))
     )
-    each = 2 * _MESSAGE_BYTES * cohort + (tensors if sim.host.device.type == "cpu" else 0)
+    each = 2 * _MESSAGE_BYTES * cohort + (tensors / stages if sim.host.device.type == "cpu" else 0)
     resident = psutil.Process().memory_info()
     copies = here if launcher.detect() else 1  # forked processes share what is loaded so far
     checkpoints = (GENERATIONS + 1) * (state + 2 * vector) if config.checkpoint_every else 0
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if os.path.exists(folder))
+    existing = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
     stored = sum(path.stat().st_size for path in out.glob("checkpoints/*/*"))
     return Needs(
         describe(config.table()),
@@ -103,10 +107,12 @@ def needs(config: Config, sim: Simulation, out: Path, processes: int, here: int)
 
 
 def dry_run(config: ConfigLike, changes: Overrides, out: Path | None, procs: int | None) -> Needs:
-    """The needs of a run, with its traffic. Nothing is trained or written."""
+    """The needs of a run, with its traffic. Nothing is trained or written, and a run in `out` must be this one."""
     config = load_config(config, changes)
-    sim, started = prepare(config), launcher.detect()
+    earlier = folder.earlier_run(out.expanduser(), config) if out else None
+    sim, started = job.prepare(config), launcher.detect()
     processes = (started.size or 1) if started else forking.count(sim, procs)
+    job.check_processes(sim, processes)
     found = needs(
         config,
         sim,
@@ -114,8 +120,14 @@ def dry_run(config: ConfigLike, changes: Overrides, out: Path | None, procs: int
         processes,
         started.local_size if started else processes,
     )
-    down, up = (size * config.cohort_size * sim.rounds for size in sim.traffic)
-    return replace(found, bytes_up=up, bytes_down=down)
+    down, up = sim.planned_bytes()
+    done = (
+        max((int(path.name[6:]) for path in generations(out.expanduser() / "checkpoints")), default=0)
+        if out
+        else 0
+    )
+    done = sim.rounds if folder.is_finished(earlier, config) else done
+    return replace(found, bytes_up=up, bytes_down=down, rounds_done=done)
 
 
 def _size(count: float) -> str:

@@ -50,7 +50,7 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise ConfigError(f"{folder} is a file, not a folder. Choose another --out.")
     if not has_log(folder):
-        own = ["config.toml", "model.pt", "personal.pt", "slim.pt", "checkpoints"]
+        own = ["config.toml", "model.pt", "personal.pt", "best.pt", "slim.pt", "checkpoints"]
         own += (
             [JOURNAL] if os.path.isfile(folder / JOURNAL) and b"\n" in (folder / JOURNAL).read_bytes() else []
         )

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from gradwire.errors import ConfigError, GradwireError, TransportError
 from gradwire.simulation import Simulation
 from gradwire.transport import Distributed, Transport
-from gradwire_experiments import limits, signals
+from gradwire_experiments import job, limits, signals
 from gradwire_experiments.watchdog import Watchdog
 
 Work = Callable[[Transport, Watchdog], None]
@@ -36,20 +36,21 @@ def can_fork(sim: Simulation) -> bool:
 
 def count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each core if the rounds are long enough."""
+    fewest, cohort = job.fewest_processes(sim), sim.settings.cohort_size
+    if (asked or fewest) > 1 and not can_fork(sim):
+        problem = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
+        if asked:
+            raise ConfigError(problem, "--procs")
+        raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {problem}")
     if asked is not None:
-        if asked > 1 and not can_fork(sim):
-            raise ConfigError(
-                "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun.",
-                "--procs",
-            )
+        job.check_processes(sim, asked)
         return asked
     steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.shards.size(0))
-    flops = sim.settings.cohort_size * steps * (_BATCH_FLOPS + 3 * size * sim.profile.forward_flops)
+    flops = cohort * steps * (_BATCH_FLOPS + size * sim.profile.training_flops)
     if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
-        return 1
-    most = min(limits.cores(), sim.settings.cohort_size)
-    turns = -(-sim.settings.cohort_size // most)
-    return -(-sim.settings.cohort_size // turns)  # more would not shorten the longest queue of workers
+        return fewest
+    turns = -(-cohort // max(min(limits.cores() // job.stages(sim), cohort), 1))
+    return max(-(-cohort // turns) * job.stages(sim), fewest)  # more would not shorten the longest queue
 
 
 def fork(processes: int, timeout: float, work: Work) -> None:

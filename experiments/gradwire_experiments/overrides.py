@@ -1,6 +1,7 @@
 """Changing a config's table by dotted keys: `aggregator.rank=4`."""
 
 import copy
+import itertools
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,7 @@ _RIVALS = [
     ("local_steps", "local_epochs"),
     ("k", "ratio"),
     ("seconds_per_batch", "flops_per_second"),
+    *itertools.combinations(("stages", "memory", "cuts", "plan"), 2),
 ]
 # Keys that belong to the table and not to the plugin that it names, so they outlast a change of name.
 _COMMON = {
@@ -54,7 +56,7 @@ def apply(table: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
             name = registry.match(name, parent) or name
             inner = parent.setdefault(name, {})
             if isinstance(inner, str):
-                inner = parent[name] = {"name": inner}
+                inner = parent[name] = {"plan" if name.lower() == "pipeline" else "name": inner}
             elif hasattr(inner, "table"):
                 inner = parent[name] = inner.table()
             elif not isinstance(inner, dict):

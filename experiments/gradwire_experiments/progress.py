@@ -54,12 +54,15 @@ class Display(Warnings):
 
     @contextmanager
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:
+        from gradwire_experiments import job
+
         self._sim, self._first_round, self._start = sim, sim.round, time.monotonic()
         self._recent: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_ROUNDS)
         self._tested, self._shown_at, self._examples = "", -_LINE_SECONDS, 0
         self._unit = "images" if len(sim.dispatcher.data.input_shape) == 3 else "examples"
-        transport = sim.host.transport
+        transport = job.world(sim)
         processes = f"{transport.size} processes ({transport.name})" if transport.size > 1 else "1 process"
+        processes = f"{job.stages(sim)} stages and {processes}" if job.stages(sim) > 1 else processes
         resumed = f", resumed after round {sim.round:,}" if sim.round else ""
         print(f"{describe(config.table())}, on {processes}, into {out}{resumed}", file=sys.stderr, flush=True)
         self._bar = progress.Progress(

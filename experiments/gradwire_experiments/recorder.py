@@ -16,7 +16,7 @@ from gradwire.simulation import Simulation
 from gradwire.storage import files
 from gradwire.storage.lock import locked
 from gradwire.storage.log_writer import LogWriter
-from gradwire_experiments import environment, folder, sentinel
+from gradwire_experiments import environment, folder, job, sentinel
 from gradwire_experiments.config import Config
 
 TimerRow = tuple[str, int, int, float]  # label, rank, calls, seconds
@@ -35,7 +35,10 @@ class Recorder:
         self._environment = environment.describe(sim, config.table())
         self._past_timers: list[TimerRow] = []
         self.log: LogWriter | None = None
+        staged = job.as_pipeline(sim)
+        self._split = staged.split.table if staged else []
         if self.earlier:
+            self._check_split(json.loads(self.earlier.attributes.get("pipeline", "[]")))
             environment.check_data(self.earlier, self._environment["data"])
             for change in environment.changes(self.earlier.environment, self._environment):
                 warn(change)
@@ -71,6 +74,7 @@ class Recorder:
             rounds=sim.rounds,
             horizon=sim.horizon,
             attempt=attempt,
+            **({"pipeline": json.dumps(self._split)} if self._split else {}),
         )
         if not notes:
             self.log.append({"labels": _label_counts(sim)})
@@ -105,6 +109,16 @@ class Recorder:
         if self.log:
             self.log.set(status=status, message=message, **attributes)
             self.log.publish()
+
+    def _check_split(self, earlier: list[dict[str, Any]]) -> None:
+        """A checkpoint is a file for each stage."""
+        old, new = ([stage["first"] for stage in split[1:]] for split in (earlier, self._split))
+        if old != new:
+            raise ConfigError(
+                f"the run in {self._out} was cut at {json.dumps(old)}, and would now be at {json.dumps(new)}. "
+                "Restore its plan, or choose another --out.",
+                "pipeline",
+            )
 
 
 def too_short(out: Path, done: int, rounds: int) -> str:

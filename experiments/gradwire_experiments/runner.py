@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,9 +15,8 @@ from gradwire.errors import ConfigError, GradwireError, TransportError
 from gradwire.simulation import Simulation
 from gradwire.storage.log import Log, read_log
 from gradwire.transport import Alone, Transport, connect
-from gradwire_experiments import environment, estimate, folder, forking
+from gradwire_experiments import environment, estimate, folder, forking, job
 from gradwire_experiments.config import Config, ConfigLike, load_config
-from gradwire_experiments.job import prepare
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.progress import Display, Progress, Warnings
 from gradwire_experiments.training import Training
@@ -35,6 +35,7 @@ def run(
 
     `config` is a recipe's name, a file, a table or a `Config`. Under mpirun or torchrun every rank calls
     this. Otherwise it runs in this process, or forks `procs`; "auto" is one for each core, where that pays.
+    A pipeline or `sync_batchnorm` forks the processes that it needs.
     A run that ends early raises `Diverged` or `Interrupted`.
     """
     name = Path(config).stem if isinstance(config, str | Path) else "run"
@@ -42,7 +43,7 @@ def run(
     display = Display() if progress else Warnings()
     started = launcher.detect()
     if not (started or dist.is_initialized()):
-        return _alone(load_config(config, overrides), given, name, procs or 1, display)
+        return read_log(start(load_config(config, overrides), given, procs, display, name))
 
     # Errors wait until the ranks are connected, so that one of them speaks for all.
     loaded: Config | GradwireError
@@ -92,7 +93,8 @@ def execute(
     made: list[Simulation] = []
 
     def set_up() -> None:
-        made.append(prepare(config, transport, data))
+        made.append(job.prepare(config, transport, data))
+        job.check_processes(made[0], transport.size)
         here = min(started.local_size, transport.size) if started else 1
         estimate.needs(config, made[0], out or Path("runs"), transport.size, here).check()
 
@@ -100,41 +102,53 @@ def execute(
     place = (
         out or transport.agree("choosing a folder", lambda: folder.create_new(name) if first else Path())[0]
     )
-    Training(config, made[0], place, progress, watchdog).run()
+    _train(config, made.pop(), place, progress, transport, watchdog)
     return place
 
 
-def _alone(
-    config: Config, out: Path | None, name: str, procs: int | Literal["auto"], progress: Progress
-) -> Log:
+def start(
+    config: Config,
+    out: Path | None,
+    procs: int | Literal["auto"] | None,
+    progress: Progress,
+    name: str = "run",
+    data: Data | None = None,
+) -> Path:
+    """Do a run without a launcher, and give its folder. By default it takes the fewest processes that it can."""
     if out and _is_finished(config, out, progress):
-        return read_log(out)
-    sim = prepare(config, Alone())
-    processes = forking.count(sim, None if procs == "auto" else procs)
-    if config.transport == "mpi":
-        if procs not in ("auto", 1):
-            raise ConfigError(
-                f'"mpi" needs mpirun to start the processes: mpirun -n {procs} gradwire run ...', "transport"
-            )
-        sim.use(connect("mpi"))
-        processes = 1
+        return out
+    sim = job.prepare(config, Alone(), data)
+    fewest = job.fewest_processes(sim)
+    processes = forking.count(sim, procs if isinstance(procs, int) else None)
+    processes = fewest if procs is None or (procs == "auto" and config.transport == "mpi") else processes
+    if config.transport == "mpi" and processes > 1:
+        raise ConfigError(
+            f'"mpi" needs mpirun to start the processes: mpirun -n {processes} gradwire run ...', "transport"
+        )
     while True:
         needs = estimate.needs(config, sim, out or Path("runs"), processes, processes)
-        if procs != "auto" or processes == 1 or needs.memory_bytes < needs.memory_limit_bytes * 0.8:
+        if procs != "auto" or processes == fewest or needs.memory_bytes < needs.memory_limit_bytes * 0.8:
             break
-        processes //= 2
+        processes = max(processes // fewest // 2, 1) * fewest
     needs.check()
+    transport = connect("mpi") if config.transport == "mpi" else Alone()
     place = out or folder.create_new(name)
-
-    def work(transport: Transport, watchdog: Watchdog) -> None:
-        sim.use(transport)
-        Training(config, sim, place, progress, watchdog).run()
-
     if processes == 1:
-        Training(config, sim, place, progress).run()
+        _train(config, sim, place, progress, transport, None)
     else:
-        forking.fork(processes, config.timeout, work)
-    return read_log(place)
+        forking.fork(processes, config.timeout, partial(_train, config, sim, place, progress))
+    return place
+
+
+def _train(
+    config: Config,
+    sim: Simulation,
+    out: Path,
+    progress: Progress,
+    transport: Transport,
+    watchdog: Watchdog | None,
+) -> None:
+    Training(config, job.join(sim, transport), out, progress, watchdog).run()
 
 
 def _is_finished(config: Config, out: Path, progress: Progress) -> bool:

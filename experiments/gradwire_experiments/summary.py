@@ -1,5 +1,6 @@
 """A run's closing summary, from its log alone."""
 
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +17,10 @@ _PARTS = {
     "encode": ["encode"],
     "communication": ["communicate"],
     "waiting": ["wait"],
+    "other stages": ["pipeline.wait"],
     "decode": ["decode", "aggregate"],
     "update": ["batch.step", "update"],
+    "features": ["features"],
     "evaluation": ["evaluation"],
     "checkpoints": ["checkpoint"],
 }
@@ -25,19 +28,21 @@ _PARTS = {
 
 def summarise(log: "Log") -> dict[str, Any]:
     """Accuracy, traffic and time, as plain values. `time_seconds` is a mean over the processes."""
+    from gradwire.timing.profile import ModelProfile
+
     train, tested, timers = (log.tables[name] for name in ("train", "eval", "timers"))
     totals = {
         name: train[name].sum().item() for name in ("bytes_up", "bytes_down", "seconds", "modelled_seconds")
     }
-    dense_bytes = 4 * sum(log.model["sizes"]) * int(train["cohort"].sum())
+    dense_bytes = int(ModelProfile.from_table(log.model).dense_bytes(train["round"]) @ train["cohort"])
     ranks = len(set(timers["rank"]))
     spent = dict.fromkeys(timers["label"], 0.0)
     for label, seconds in zip(timers["label"], timers["seconds"], strict=True):
         spent[label] += seconds / ranks
     parts = {part: sum(spent.get(label, 0.0) for label in labels) for part, labels in _PARTS.items()}
-    parts["other"] = max(
-        spent["round"] + parts["evaluation"] + parts["checkpoints"] - sum(parts.values()), 0.0
-    )
+    between_rounds = parts["features"] + parts["evaluation"] + parts["checkpoints"]
+    parts["other"] = max(spent["round"] + between_rounds - sum(parts.values()), 0.0)
+    best = {name: column[-1].item() for name, column in log.tables.get("best", {}).items() if len(column)}
     last = {name: column[-1].item() for name, column in tested.items() if len(column) and name != "round"}
     return {
         "folder": str(log.folder),
@@ -47,7 +52,9 @@ def summarise(log: "Log") -> dict[str, Any]:
         "rounds": len(train["round"]),
         "skipped_rounds": int(train["skipped"].sum()),
         "eval": {name: value if math.isfinite(value) else None for name, value in last.items()},
+        **({"best": {name: _finite(value) for name, value in best.items()}} if best else {}),
         **totals,
+        **(_pipeline(log) if "pipeline" in log.attributes else {}),
         "compression_ratio": dense_bytes / totals["bytes_up"] if totals["bytes_up"] else None,
         "examples": int(train["examples"].sum()),
         "time_seconds": parts,
@@ -71,6 +78,9 @@ def text(facts: Mapping[str, Any]) -> str:
             }
             shown = {n: v for n, v in own.items() if n != "examples" and not n.startswith("client_")}
             lines[title] = f"{scores(shown, every=True)}  ({own['examples']:,} examples)"
+    if best := facts.get("best"):
+        split = "validation" if "validation_examples" in best else "test"
+        lines["best.pt"] = f"{scores(best)}  (round {best['round']:,}, chosen on the {split} set)"
     if "client_accuracy_mean" in tested:
         mean, spread, worst = (tested[f"client_accuracy_{name}"] for name in ("mean", "std", "worst_tenth"))
         lines["clients"] = f"accuracy {mean:.2%} ± {spread:.2%}, worst tenth {worst:.2%}"
@@ -87,6 +97,9 @@ def text(facts: Mapping[str, Any]) -> str:
     lines["traffic"] = (
         f"{Size.of(facts['bytes_up']).brief()} up{ratio}, {Size.of(facts['bytes_down']).brief()} down"
     )
+    if "pipeline" in facts:
+        sizes = " + ".join(f"{stage['parameters']:,}" for stage in facts["pipeline"])
+        lines["stages"] = f"{sizes} parameters, {Size.of(facts['bytes_between_stages']).brief()} between them"
     lines["modelled"] = (
         f"{Seconds.of(facts['modelled_seconds']).brief()} on a {network['topology'].replace('_', '-')} network "
         f"at {network['bandwidth']}"
@@ -140,6 +153,11 @@ def scores(values: Mapping[str, float | None], *, brief: bool = False, every: bo
 def _rows(columns: Mapping[str, Any]) -> list[dict[str, float | None]]:
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return [dict(zip(columns, map(_finite, row), strict=True)) for row in rows]
+
+
+def _pipeline(log: "Log") -> dict[str, Any]:
+    between = log.tables["train"]["bytes_between_stages"].sum().item()
+    return {"pipeline": json.loads(log.attributes["pipeline"]), "bytes_between_stages": between}
 
 
 def _finite(value: float) -> float | None:

@@ -14,7 +14,7 @@ from gradwire.storage import files
 from gradwire.storage.checkpoints import Checkpoints
 from gradwire.timer import now
 from gradwire.units import Seconds
-from gradwire_experiments import exits, signals
+from gradwire_experiments import exits, job, signals
 from gradwire_experiments.config import Config
 from gradwire_experiments.folder import length_key
 from gradwire_experiments.progress import Progress
@@ -35,7 +35,8 @@ class Training:
         self, config: Config, sim: Simulation, out: Path, progress: Progress, watchdog: Watchdog | None = None
     ) -> None:
         self._config, self._sim, self._out, self._watchdog = config, sim, out, watchdog
-        self._transport, self._checkpoints = sim.host.transport, Checkpoints(out / "checkpoints", sim)
+        self._transport, staged = job.world(sim), job.as_pipeline(sim)
+        self._checkpoints = Checkpoints(out / "checkpoints", sim, self._transport, staged and staged.stage)
         self._progress = progress if self._transport.rank == 0 else Progress()
         self._recorder: Recorder | None = None
         self._saved_round, self._saved_at = 0, time.monotonic()

@@ -19,7 +19,7 @@ from typing import Any
 from gradwire.errors import GradwireError, LostContact
 from gradwire.simulation import Simulation
 from gradwire.transport import Transport
-from gradwire_experiments import exits, sentinel
+from gradwire_experiments import exits, job, sentinel
 from gradwire_experiments.sentinel import BEATS, PULSE, ROUND, WAITING, WORKER
 
 _SETUP_TIMEOUTS = 6  # starting up may take this many timeouts, for a download,
@@ -67,12 +67,12 @@ class Watchdog:
 
         sim.host.on_worker, sim.timer.log = running, self._beat
         self._folder = folder.absolute()
-        writes = sim.host.transport.rank == 0
+        writes = job.world(sim).rank == 0
         self._tell(folder=str(self._folder), attempt=attempt, writes=writes, timeout=self._timeout)
 
-    def join(self, job: Path) -> None:
+    def join(self, folder: Path) -> None:
         """In a job of many runs, a rank's death is also announced in this folder, and ends all the ranks."""
-        self._tell(job=str(job.absolute()))
+        self._tell(job=str(folder.absolute()))
 
     def release(self) -> None:
         """The run is over, and the job goes on."""

@@ -10,9 +10,8 @@ from gradwire.data import Data
 from gradwire.errors import ConfigError, GradwireError
 from gradwire.storage.log import has_log, read_log
 from gradwire.transport import Transport
-from gradwire_experiments import estimate, forking, limits
+from gradwire_experiments import estimate, forking, job, limits
 from gradwire_experiments.config import Config
-from gradwire_experiments.job import prepare
 from gradwire_experiments.labels import flatten
 from gradwire_experiments.recorder import too_short
 from gradwire_experiments.sweep.forked import Child
@@ -30,6 +29,7 @@ class Trial:
     data: str  # its fingerprint
     shared_bytes: int  # of memory, for any number of forked processes
     bytes_each: int
+    fewest_processes: int
     useful_processes: int
 
 
@@ -37,12 +37,14 @@ def try_all(
     runs: Sequence[tuple[Point, Path]],
     datasets: Datasets,
     forks: bool,
+    processes: int | None,
     world: Transport,
     tick: Callable[[], None],
 ) -> list[Trial]:
     """The ranks share the trials. Runs that differ only in seed and learning rate need just one.
 
     If `forks`, each trial is forked, so that it leaves no trace in what the runs will start from.
+    `processes` is how many each run gets, if that is settled.
     """
     kinds: dict[str, list[tuple[Point, Path]]] = {}
     for point, folder in runs:
@@ -55,7 +57,7 @@ def try_all(
         trials = []
         for alike in list(kinds.values())[world.rank :: world.size]:
             tick()
-            trials.append(_try(alike[0][0].config, alike[0][1], datasets, forks))
+            trials.append(_try(alike[0][0].config, alike[0][1], datasets, forks, processes))
             for _, folder in alike:
                 _check_continues(folder, trials[-1])
         return trials
@@ -73,14 +75,15 @@ def shape(
         procs = max(min(limits.cores(), fitting), procs_per_run or 1)
     spare = min(procs // runs, *(trial.useful_processes for trial in trials))
     each = procs_per_run or max(spare, 1)
-    return min(procs // each, runs), each
+    widest = max(each, *(trial.fewest_processes for trial in trials))
+    return min(max(procs // widest, 1), runs), each
 
 
-def _try(config: Config, folder: Path, datasets: Datasets, forks: bool) -> Trial:
+def _try(config: Config, folder: Path, datasets: Datasets, forks: bool, processes: int | None) -> Trial:
     try:
         if not forks:
-            return _set_up(config, folder, datasets.unforked(config))
-        child = Child(partial(_set_up, config, folder, datasets.of(config)))
+            return _set_up(config, folder, datasets.unforked(config), processes)
+        child = Child(partial(_set_up, config, folder, datasets.of(config), processes))
         try:
             return child.result()
         finally:
@@ -92,13 +95,16 @@ def _try(config: Config, folder: Path, datasets: Datasets, forks: bool) -> Trial
         raise
 
 
-def _set_up(config: Config, folder: Path, data: Data) -> Trial:
-    sim = prepare(config, data=data)
+def _set_up(config: Config, folder: Path, data: Data, processes: int | None) -> Trial:
+    sim = job.prepare(config, data=data)
+    if processes:
+        job.check_processes(sim, processes)
     one, two = (estimate.needs(config, sim, folder, 1, here) for here in (1, 2))
     one.check()
     each = max(two.memory_bytes - one.memory_bytes, 0)
-    fingerprint, useful = sim.dispatcher.data.fingerprint(), forking.count(sim, None)
-    return Trial(sim.rounds, fingerprint, one.memory_bytes - each, each + _PROCESS_BYTES, useful)
+    fingerprint, fewest = sim.dispatcher.data.fingerprint(), job.fewest_processes(sim)
+    useful = processes or forking.count(sim, None)
+    return Trial(sim.rounds, fingerprint, one.memory_bytes - each, each + _PROCESS_BYTES, fewest, useful)
 
 
 def _check_continues(folder: Path, trial: Trial) -> None:

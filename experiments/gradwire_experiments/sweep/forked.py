@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from gradwire import launcher
 from gradwire.data import Data
 from gradwire.devices import find_device
 from gradwire.errors import GradwireError
@@ -18,7 +19,7 @@ from gradwire.transport import Alone, Transport
 from gradwire_experiments import exits, forking, sentinel
 from gradwire_experiments.config import Config, load_config
 from gradwire_experiments.job import prepare
-from gradwire_experiments.runner import execute
+from gradwire_experiments.runner import execute, start
 from gradwire_experiments.sweep.board import Poster
 from gradwire_experiments.sweep.work import OUTPUT, Datasets, Ending, Job, attempt
 from gradwire_experiments.watchdog import Watchdog
@@ -136,11 +137,17 @@ def _run(job: Job, number: int, data: Data, processes: int) -> Ending:
     os.dup2(output, 2)
     sys.stdout = sys.stderr = open(output, "w", 1, "utf-8", "replace")  # noqa: SIM115
 
-    def train(transport: Transport, watchdog: Watchdog) -> None:
-        execute(config, folder, transport, Poster(job.board, number), watchdog, data=data)
+    poster = Poster(job.board, number)
 
-    if processes > 1:
-        status, message = attempt(lambda: forking.fork(processes, config.timeout, train), folder)
+    def train(transport: Transport, watchdog: Watchdog) -> None:
+        execute(config, folder, transport, poster, watchdog, data=data)
+
+    work: Callable[[], object] = partial(forking.fork, processes, config.timeout, train)
+    # These decide their own processes, unless a launcher has started this one.
+    if own := (config.pipeline or config.model.sync_batchnorm) and not launcher.detect():
+        work = partial(start, config, folder, job.procs_per_run, poster, data=data)
+    if own or processes > 1:
+        status, message = attempt(work, folder)
         return status, (status == "failed" and _cause(folder)) or message
     watchdog = Watchdog(0, config.timeout)
     with watchdog.guarding():

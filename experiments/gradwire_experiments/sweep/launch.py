@@ -124,7 +124,8 @@ class _Sweep:
             forked.warm_up([self._points[n].config for n in waiting])
         # Those that are done too: they must have had the data that the others will.
         runs = [(point, state.folder) for point, state in zip(self._points, states, strict=True)]
-        trials = checks.try_all(runs, self._datasets, self._forks, world, self._check_signals)
+        each = request.procs_per_run or (1 if self._watchdog or not self._forks else None)
+        trials = checks.try_all(runs, self._datasets, self._forks, each, world, self._check_signals)
         own = range(self._part - 1, len(states), self._parts)
         if request.dry_run:
             return [states[n] for n in own]
@@ -163,6 +164,9 @@ class _Sweep:
         for key, count in (("--procs", request.procs), ("--procs-per-run", request.procs_per_run)):
             if count is not None and count < 1:
                 raise ConfigError(f"must be at least 1, not {count}.", key)
+        if self._watchdog and any(point.config.pipeline for point in self._points):
+            problem = "is swept without a launcher, which starts each run's stages. For several machines, use --part."
+            raise ConfigError(problem, "pipeline")
         can_fork, each = forked.possible([point.config for point in self._points]), request.procs_per_run or 1
         if self._watchdog and request.procs not in (None, size):
             problem = f"is {request.procs}, but the launcher has started {size}. Leave it out."
@@ -208,7 +212,7 @@ class _Sweep:
             if world.rank == 0:
                 display.refresh()
 
-        job = Job([self._points[n].config for n in queue], folders, board, tick)
+        job = Job([self._points[n].config for n in queue], folders, board, tick, request.procs_per_run)
         at_once = min(world.size // each if watchdog else slots, len(queue))
         heading += f", {at_once:,} at a time" + f" on {each} processes each" * (each > 1)
         with ExitStack() as stack:

@@ -6,13 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.errors import LostContact
-from gradwire.transport import Alone, Distributed, Transport
-from gradwire.transport.distributed import _PATIENCE
-from gradwire.transport.mpi import MPITransport
+from gradwire.transport import Alone, Transport
 from gradwire_experiments.runner import execute
 from gradwire_experiments.sweep.board import Poster
 from gradwire_experiments.sweep.work import Datasets, Ending, Job, attempt
@@ -26,15 +23,7 @@ _LEFT = "another rank has left the run."
 
 def split(world: Transport, size: int) -> Transport:
     """This rank's team: `size` ranks in a row, which a launcher tends to put on one machine."""
-    if size == 1:
-        return Alone()
-    team: Transport
-    if isinstance(world, MPITransport):
-        team = MPITransport(world.communicator.Split(world.rank // size, world.rank))
-    else:
-        team = Distributed(dist.new_subgroups(size, timeout=_PATIENCE)[0])
-    team.on_waiting = world.on_waiting
-    return team
+    return world.divided([rank // size for rank in range(world.size)]) if size > 1 else Alone()
 
 
 class Leavable(Transport):

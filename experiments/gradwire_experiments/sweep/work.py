@@ -31,6 +31,7 @@ class Job:
     folders: list[Path]
     board: Board
     tick: Callable[[], None]
+    procs_per_run: int | None = None  # if the user has said
 
     def end(self, number: int, ending: Ending) -> None:
         """Post how a run ended. A failure that the run could not log itself is logged for it."""

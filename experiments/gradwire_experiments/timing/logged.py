@@ -80,11 +80,16 @@ class LoggedRun:
         self.log, self.config = log, log.config
         if not len(log.tables.get("train", {}).get("round", ())):
             raise StorageError(f"{log.folder} has no finished round to time.")
+        if "pipeline" in log.attributes:
+            raise ConfigError(
+                f"{log.folder} is a pipeline's run, which cannot be re-timed. `gradwire plan` times a split on "
+                "other links."
+            )
         self.numbers: Ints = log.tables["train"]["round"].astype(np.int64)
         self.workers: int = self.config["workers"]
         self.setup = Setup.of(self.config, self.config.get("cohort") or self.workers)
         self.model = ModelProfile.from_table(log.model)
-        self.groups = _groups(log.tables)
+        self.groups = _groups(log.tables, self.model.frozen_rounds)
 
     def clock(self, setup: Setup) -> Clock:
         """The run's clock, with these links and workers."""
@@ -114,7 +119,7 @@ def _take(rounds: Rounds, rows: Ints) -> Rounds:
     return replace(rounds, stages=stages, **arrays(rounds))
 
 
-def _groups(tables: Mapping[str, Table]) -> list[Rounds]:
+def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
     train, collectives, messages = (tables.get(name, {}) for name in ("train", "collectives", "messages"))
     forms: list[tuple[str, str, int, bool]] = []
     begins = ends = starts = np.zeros(len(train["round"]), np.int64)
@@ -130,7 +135,8 @@ def _groups(tables: Mapping[str, Table]) -> list[Rounds]:
     members = defaultdict(list)
     keys = zip(*(each.tolist() for each in (begins, ends, train["in_step"], train["layerwise"])), strict=True)
     for row, (begin, end, in_step, layerwise) in enumerate(keys):
-        members[bool(in_step), bool(layerwise), tuple(forms[begin:end])].append(row)
+        frozen = train["round"][row] <= frozen_rounds
+        members[bool(in_step), bool(layerwise), tuple(forms[begin:end]), frozen].append(row)
 
     def stage(kind: str, label: str, count: int, rows: Ints) -> Stage:
         cells = starts[rows, None] + np.arange(count)
@@ -145,7 +151,7 @@ def _groups(tables: Mapping[str, Table]) -> list[Rounds]:
         return Stage(kind, label, workers, up, down, batches, examples, seconds, decode, span)
 
     groups = []
-    for (in_step, layerwise, form), rows in members.items():
+    for (in_step, layerwise, form, _), rows in members.items():
         stages = [stage(*each[:3], begins[rows] + n) for n, each in enumerate(form)]
         times = [
             train[f"{name}_seconds"][rows].astype(np.float64) for name in ("aggregate", "update", "decided")

@@ -61,7 +61,8 @@ class Retimer:
         if problem := self.obstacle(setup.cohort):
             raise ConfigError(f"{run.log.folder} {problem}", "--workers")
         for logged in groups:
-            rounds = variants.uncompressed(logged, 4 * sum(run.model.sizes)) if dense else logged
+            model_bytes = int(run.model.dense_bytes(logged.numbers)[0])
+            rounds = variants.uncompressed(logged, model_bytes) if dense else logged
             asynchronous = _decided(logged) and self.planner.asynchronous
             if factor != 1 and not asynchronous:  # a buffer keeps its size, and fills sooner
                 population = setup.cohort if run.setup.cohort == run.workers else run.workers

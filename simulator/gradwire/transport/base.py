@@ -77,12 +77,23 @@ class Transport(ABC):
             results.append(result)
         return results
 
+    def divided(self, teams: Sequence[int]) -> "Transport":
+        """The ranks that are in this one's team, where rank r's is `teams[r]`. Every rank calls this."""
+        if len(set(teams)) == 1:
+            return self
+        team = Alone() if len(set(teams)) == self.size else self._divided(teams)
+        team.on_waiting = self.on_waiting
+        return team
+
     def abort(self, code: int) -> NoReturn:
         """End the whole job now. Launchers end the other ranks when one exits like this."""
         os._exit(code)
 
     def close(self) -> None:  # noqa: B027
         """Leave the job in good order."""
+
+    def _divided(self, teams: Sequence[int]) -> "Transport":
+        raise TransportError("these processes cannot be divided into teams.")
 
     def _gather_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
         part = (

@@ -26,7 +26,7 @@ class Distributed(Transport):
     name = "torch"
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+        self.group = group
         self._outer: Transport | None = None
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if dist.get_backend(group) == "nccl":
@@ -61,10 +61,23 @@ class Distributed(Transport):
         super().abort(code)
 
     def close(self) -> None:
-        if self._group is None and dist.is_initialized():
+        if self.group is None and dist.is_initialized():
             # gloo's threads need the interpreter to let go of their last work, and abort if it is ending.
             time.sleep(0.1)
             dist.destroy_process_group()
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """For calls of the library on `group` that wait for the other ranks."""
+        with self._blocked(), self._connected():
+            yield
+
+    def _divided(self, teams: Sequence[int]) -> Transport:
+        if self.group is not None:
+            return super()._divided(teams)
+        members = [[rank for rank in range(self.size) if teams[rank] == team] for team in sorted(set(teams))]
+        with self.connected():
+            return Distributed(dist.new_subgroups_by_enumeration(members, timeout=_PATIENCE)[0])
 
     def _all_to_all(self, parts: list[Tensor], sizes: Sequence[int]) -> Tensor:
         received = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
@@ -73,7 +86,7 @@ class Distributed(Transport):
                 self._pairwise(parts, received.split(list(sizes)))
             else:
                 dist.all_to_all_single(
-                    received, torch.cat(parts), list(sizes), list(map(len, parts)), self._group
+                    received, torch.cat(parts), list(sizes), list(map(len, parts)), self.group
                 )
         return received
 
@@ -81,7 +94,7 @@ class Distributed(Transport):
         """Ask to receive before sending. gloo's own all-to-all sends first, so its request queues behind
         its data, and the two directions of a slow link take turns: up to twice the time.
         """
-        group = self._group or dist.group.WORLD
+        group = self.group or dist.group.WORLD
         assert group
         others = [(self.rank + step) % self.size for step in range(1, self.size)]
         outgoing = [(rank, parts[rank].contiguous()) for rank in others if len(parts[rank])]
@@ -93,7 +106,7 @@ class Distributed(Transport):
 
     def _all_reduce(self, values: Tensor) -> Tensor:
         with self._connected():
-            dist.all_reduce(values, group=self._group)
+            dist.all_reduce(values, group=self.group)
         return values
 
     @contextmanager

@@ -53,6 +53,9 @@ class MPITransport(Transport):
         self.communicator.Abort(code)
         os._exit(code)
 
+    def _divided(self, teams: Sequence[int]) -> Transport:
+        return MPITransport(self.communicator.Split(teams[self.rank], self.rank))
+
     def _all_to_all(self, parts: list[Tensor], sizes: Sequence[int]) -> Tensor:
         received = torch.empty(sum(sizes), dtype=torch.uint8)
         requests = []

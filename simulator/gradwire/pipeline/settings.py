@@ -1,0 +1,70 @@
+"""The `[pipeline]` table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from annotated_types import Le
+
+from gradwire.errors import ConfigError
+from gradwire.options import Count, Options
+from gradwire.units import Size
+
+if TYPE_CHECKING:
+    from gradwire.models import Model
+    from gradwire.settings import Settings
+
+Schedule = Literal["1f1b", "gpipe"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline(Options):
+    """Where a model is cut, and how a batch passes through its stages. docs/pipeline.md describes each key."""
+
+    stages: Annotated[Count, Le(1024)] | None = None
+    memory: Size | None = None  # of one stage's device
+    cuts: tuple[str, ...] | None = None  # the module or operator that opens each stage but the first
+    plan: Path | None = None
+    microbatches: Count | None = None
+    schedule: Schedule | None = None
+
+    @classmethod
+    def build(cls, value: Any) -> Self:
+        """A path alone is a saved plan, and a number alone is the stages."""
+        if isinstance(value, int) and not isinstance(value, bool):
+            return super().build({"stages": value})
+        if isinstance(value, Path) or (isinstance(value, str) and Path(value).suffix):
+            return super().build({"plan": value})
+        return super().build(value)
+
+    def check(self) -> None:
+        given = [key for key in ("plan", "cuts", "memory") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ConfigError(f'cannot be given together with "{given[0]}". Leave one out.', given[1])
+        if not (given or self.stages):
+            raise ConfigError("must say where to cut the model: give stages, memory, cuts or plan.")
+        if self.cuts is not None and self.stages not in (None, len(self.cuts) + 1):
+            raise ConfigError(f"is {self.stages}, but the cuts make {len(self.cuts) + 1}.", "stages")
+
+    def check_with(self, settings: "Settings", model: "Model") -> None:
+        """Raise `ConfigError` for what needs the whole model in one place."""
+        if self.microbatches and self.microbatches > settings.batch_size:
+            problem = f"is {self.microbatches}, but batch_size is only {settings.batch_size}."
+            raise ConfigError(problem, "microbatches")
+        if settings.algorithm.sends != "gradients" or settings.algorithm.decentralised:
+            name = settings.algorithm.plugin_name()
+            raise ConfigError(
+                f'needs an algorithm that aggregates gradients, such as "sgd", and not "{name}".'
+            )
+        timed = settings.participation.deadline is not None or settings.participation.over_selection > 1
+        for refused, what in (
+            (settings.private, "a private aggregator, whose guarantee is for the whole gradient's norm"),
+            (settings.evolution, "[evolution], which changes the whole model"),
+            (model.sync_batchnorm, "model.sync_batchnorm"),
+            (model.unfreeze_after, "model.unfreeze_after. Start a second run from the first one's weights"),
+            (settings.eval_clients, "eval_clients"),
+            (timed, "a deadline or over_selection"),
+            (settings.network.overlap, "network.overlap"),
+        ):
+            if refused:
+                raise ConfigError(f"cannot be combined with {what}.")

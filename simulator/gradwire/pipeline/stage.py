@@ -1,0 +1,208 @@
+"""The dispatcher of one stage. All the stages of a line make each call together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only, tree_unflatten
+
+from gradwire import wire
+from gradwire.data import Batch, Data, Examples
+from gradwire.data.functions import borrowed_globals
+from gradwire.dispatcher import Dispatcher
+from gradwire.errors import ConfigError
+from gradwire.pipeline.cutting import Piece
+from gradwire.pipeline.passes import run_pass
+from gradwire.pipeline.settings import Schedule
+from gradwire.pipeline.split import Split
+from gradwire.randomness import Key, rekey_torch
+from gradwire.timer import Timer, now
+from gradwire.trainer import is_finite
+from gradwire.transport import Alone, Transport
+
+_PLACEHOLDER = "placeholder of an idle stage"
+
+
+class StageDispatcher(Dispatcher):
+    """`model` holds the stage's tensors alone. `line` joins the stages, and `transport` this stage's replicas.
+
+    A stage that trains nothing is `idle`. It has a placeholder to train, so as to keep in step with the others.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        split: Split,
+        stage: int,
+        data: Data,
+        microbatches: int,
+        schedule: Schedule,
+        **options: Any,
+    ) -> None:
+        self.split, self.stage, self.microbatches, self.schedule = split, stage, microbatches, schedule
+        self.line: Transport = Alone()
+        self.sent = {
+            "forward": 0,
+            "backward": 0,
+        }  # bytes to the next stage and to the one before, in training
+        self.reported: list[str] = []  # the names of the loss and the metrics
+        self._last = stage == split.stages - 1
+        self._pieces: dict[tuple[int, bool], Piece] = {}
+        self._key: tuple[Key, ...] = ()
+        holder = split.holder(stage)
+        self.idle = not split.table[stage]["trainable_parameters"]
+        if not any(entry["trainable_parameters"] for entry in split.table):
+            raise ConfigError("has no trainable parameters.", "model")
+        if self.idle:
+            holder.register_parameter(_PLACEHOLDER, nn.Parameter(torch.zeros(1)))
+        super().__init__(device, Timer(), holder, data, transport=Alone(), rewrite=False, **options)
+
+    @property
+    def test_batch(self) -> int:
+        """Whole micro-batches."""
+        size = len(self.split.inputs)
+        return max(super().test_batch // size, 1) * size
+
+    def sizes(self, examples: int, training: bool) -> list[int]:
+        """A batch's micro-batches. Those of a test batch are equal, so that there are few sizes to trace."""
+        if training:
+            return [len(part) for part in np.array_split(range(examples), min(self.microbatches, examples))]
+        size = len(self.split.inputs)
+        return [min(size, examples - start) for start in range(0, examples, size)]
+
+    def piece(self, examples: int, training: bool) -> Piece:
+        """This stage's operators for a micro-batch."""
+        if (examples, training) not in self._pieces:
+            self._pieces[examples, training] = self.split.piece(self.stage, examples, training, self.device)
+        return self._pieces[examples, training]
+
+    def batch_loss_with_gradients(self, batch: Batch) -> tuple[float, list[Tensor], dict[str, float]]:
+        """The whole batch's loss and metrics, and this stage's gradients. If any stage's diverge, the loss is NaN."""
+        self.flat.gradient.zero_()
+        for parameter, gradient in zip(self.parameters, self.flat.gradients, strict=True):
+            parameter.grad = gradient
+        start, before = now(), self._computed_seconds()
+        with torch.enable_grad():
+            metrics = self._pass(batch, training=True)
+        reports = self.line.share("a batch's end", (metrics, is_finite(self.flat.gradient)))
+        waited = now() - start - (self._computed_seconds() - before)
+        self.timer.add("pipeline.wait", waited)
+        self.timer.add("simulate", waited)  # so that it is not taken for the time of encoding
+        metrics = reports[-1][0] | (
+            {} if all(finite for _, finite in reports) else {self.loss_name: math.nan}
+        )
+        self.reported = list(metrics)
+        return metrics[self.loss_name], self.flat.gradients, metrics
+
+    def score(self, examples: Examples, batches: Sequence[np.ndarray]) -> list[dict[str, float]]:
+        scores = []
+        with torch.no_grad(), borrowed_globals():
+            for indices in batches:
+                with self.timer("evaluation"):
+                    self.rekey("evaluation", int(indices[0]))
+                    scores.append(self._pass(examples.batch(indices), training=False))
+        return self.line.share("the scores", scores)[-1]
+
+    def rekey(self, *key: Key) -> None:
+        super().rekey(*key)
+        self._key = key
+
+    def activation_bytes(self, batch_size: int) -> int:
+        """Of all the stages together, if they are alike."""
+        stages = self.split.stages
+        in_flight = [
+            self.microbatches if self.schedule == "gpipe" and stages > 1 else n + 1 for n in range(stages)
+        ]
+        return self.split.activation_bytes() * sum(min(n, self.microbatches) for n in in_flight) // stages
+
+    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The unsplit model's state, on the first stage, from each stage's `state_dict`."""
+        line, split, whole = self.line, self.split, self.split.skeleton.state_dict()
+        nothing, values = torch.empty(0, dtype=torch.uint8), dict[str, Tensor]()
+        # A tensor at a time, since they may have to pass through a device that cannot hold them all.
+        for name in dict.fromkeys(split.names[key] for key in whole if key in split.names):
+            owner, parts, sizes = split.owners[name], [nothing] * line.size, [0] * line.size
+            parts[0] = wire.as_bytes(state[name]).cpu() if owner == self.stage else nothing
+            sizes[owner] = whole[name].nbytes * (self.stage == 0)
+            received = line.all_to_all(parts, sizes)[owner]
+            if self.stage == 0:
+                values[name] = wire.from_bytes(received, whole[name].dtype).view(whole[name].shape).clone()
+        return {key: values.get(split.names.get(key, key), value) for key, value in whole.items()}
+
+    def _pass(self, batch: Batch, training: bool) -> dict[str, float]:
+        """The library needs micro-batches of one size, so those of another make a pass of their own."""
+        (inputs, targets), start, totals = batch, 0, dict[str, float]()
+        for size, alike in groupby(self.sizes(len(inputs), training)):
+            piece, count = self.piece(size, training), len(list(alike))
+            forward = partial(self._microbatch, piece, targets, start, size, totals)
+            part = inputs[start : start + size * count].to(self.device if self.stage == 0 else inputs.device)
+            phase = partial(self._phase, training)
+            run_pass(self.line, self.schedule, piece, part, count, forward, phase, self.device)
+            start += size * count
+        return {name: total / len(inputs) for name, total in totals.items()}
+
+    def _microbatch(
+        self,
+        piece: Piece,
+        targets: Tensor,
+        first: int,
+        size: int,
+        totals: dict[str, float],
+        number: int,
+        received: tuple[Tensor, ...],
+    ) -> tuple[Tensor, ...]:
+        start, training = first + number * size, torch.is_grad_enabled()
+        own = [self._tensor(name) for name in piece.own]
+        # Copies in the traced layout, which the operators may change in place.
+        values = [
+            torch.empty_like(example, device=self.device).copy_(value)
+            for value, example in zip(received, piece.received, strict=True)
+        ]
+        with self.split.autocast(self.device):
+            # Each operator has its own stream, so that dropout does not depend on the cuts.
+            sent = piece.module(
+                lambda name: rekey_torch(self.seed, *self._key, start, name, device=self.device),
+                *own,
+                *values,
+            )
+        if training and self.stage:
+            self.sent["backward"] += sum(value.nbytes for value in received if value.requires_grad)
+        if not self._last:
+            sent = tuple(v.to(e.dtype).contiguous() for v, e in zip(sent, piece.sent, strict=True))
+            self.sent["forward"] += wire.nbytes(sent) * training
+            return sent  # type: ignore[no-any-return]
+        outputs, own_targets = tree_unflatten(sent, piece.form), targets[start : start + size].to(self.device)
+        outputs = outputs.float() if self._bfloat16 and isinstance(outputs, Tensor) else outputs
+        loss = self._loss(outputs, own_targets)
+        for name, mean in self._report(loss, outputs, own_targets).items():
+            totals[name] = totals.get(name, 0.0) + mean * size
+        return (loss.reshape(1) * (size / len(targets)),)
+
+    @contextmanager
+    def _phase(self, training: bool, name: str) -> Iterator[None]:
+        """The stage computes, and for that long does not wait for the others."""
+        waiting = self.line.on_waiting or (lambda waiting: None)
+        waiting(False)
+        with self.timer(f"batch.{name}" if training else f"evaluation.{name}"):
+            yield
+        waiting(self.line.size > 1)
+
+    def _computed_seconds(self) -> float:
+        return self.timer.seconds["batch.forward"] + self.timer.seconds["batch.backward"]
+
+    def _tensor(self, name: str) -> Tensor:
+        path, _, leaf = name.rpartition(".")
+        tensor: Tensor = getattr(self.model.get_submodule(path), leaf)
+        return tensor
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        """Only their shape, for the checks of a new dispatcher: no process can compute them alone."""
+        piece = self.split.piece(self.split.stages - 1, len(self.split.inputs), True, torch.device("meta"))
+        outputs: Tensor = tree_map_only(Tensor, Tensor.detach, tree_unflatten(piece.sent, piece.form))
+        return outputs
