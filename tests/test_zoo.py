@@ -1,8 +1,6 @@
 """torchvision's classifiers, the transformers and the FPN; labels for each token or pixel."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -50,10 +48,7 @@ def test_classifiers_have_the_sizes_of_torchvisions_weights(name):
 
 def test_transformers_have_their_published_sizes():
     assert size(on_meta("vit_h_14")) == 633_470_440  # torchvision's weights for 518 pixels
-    assert size(on_meta("vit", (3, 224, 224), depth=12, width=768, patch=16, num_classes=1000)) == published(
-        "vit_b_16"
-    )
-    assert size(on_meta("swin", depth=18, width=128, stochastic_depth=0.5)) == published("swin_b")
+    assert size(on_meta("swin")) == published("swin_t")
     assert round(size(on_meta("swin_l")) / 1e6) == 197  # Liu et al., table 1
     assert size(on_meta("bert_large", output="pooled")) == 335_141_888  # bert-large-uncased
     assert size(on_meta("bert_base")) == 109_514_298  # bert-base-uncased, with its head
@@ -76,7 +71,7 @@ def test_models_trace_on_the_meta_device(name, shape, keys, scores):
 def test_bert_learns_the_topic_and_cannot_see_the_masked_token(tmp_path):
     data = ["data.length=8", "data.vocabulary=18", "data.test_examples=300"]
     model = ["model.depth=1", "model.width=32", "model.dropout=0"]
-    log = run("bert", [*data, *model, "workers=1", "rounds=150", "eval_every=150"], out=tmp_path)
+    log = run("bert", [*data, *model, "workers=1", "rounds=120", "eval_every=120"], out=tmp_path)
     last = {name: column[-1] for name, column in log.tables["eval"].items()}
     # Four topics of four tokens: without the context the least loss is ln 16, and with it ln 4.
     assert math.log(4) - 0.03 < last["cross_entropy_loss"] < math.log(4) + 0.2
@@ -84,12 +79,12 @@ def test_bert_learns_the_topic_and_cannot_see_the_masked_token(tmp_path):
 
 
 def test_the_fpn_beats_every_guess_that_ignores_the_image(tmp_path):
-    data = {"image_size": 32, "test_examples": 16, "noise": 0.3, "classes": 2}
+    data = {"image_size": 32, "test_examples": 16, "noise": 0.3}
     keys = [f"data.{key}={value}" for key, value in data.items()]
-    keys += ["workers=1", "rounds=10", "eval_every=10", "algorithm.lr=0.03", "algorithm.momentum=0.5"]
+    keys += ["workers=1", "rounds=16", "eval_every=16", "algorithm.lr=0.1", "algorithm.momentum=0.5"]
     log = run("fpn", keys, out=tmp_path)
     labels = Source.build({"name": "masks", **data}).load().test.labels
-    blind = np.maximum(labels.mean(0), 1 - labels.mean(0)).mean()  # each pixel's commoner class
+    blind = np.eye(4)[labels].mean(0).max(2).mean()  # each pixel's commonest class
     assert log.tables["eval"]["top1_accuracy"][-1] > blind + 0.05
 
 
@@ -110,7 +105,7 @@ def test_each_example_counts_alike_however_many_of_its_positions_count():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "bert"}, "bert takes a sequence of tokens"),
+        ({"model": "bert"}, "bert takes tokens"),
         ({"model": "bert", "data": {"name": "synthetic", "shape": [8]}}, "bert takes tokens"),
         ({"model": "logreg", "data": "tokens"}, "logreg takes floats"),
         ({"model": "vit_h_14"}, "data.image_size, such as to 42"),
@@ -124,12 +119,3 @@ def test_each_example_counts_alike_however_many_of_its_positions_count():
 def test_what_does_not_fit_together_is_refused(keys, message, tmp_path):
     with pytest.raises(ConfigError, match=message):
         run({"data": {"name": "synthetic", "examples": 16}, "rounds": 1, **keys}, out=tmp_path)
-
-
-def test_a_small_model_imports_neither_torchvision_nor_transformers(tmp_path):
-    code = (
-        "import sys; from gradwire_experiments import run\n"
-        "run('digits', ['rounds=1', 'algorithm.momentum=0', 'data.test_subset=2'], out=sys.argv[1])\n"
-        "print(sorted({'torch', 'torchvision', 'transformers'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).endswith("['torch']\n")

@@ -22,6 +22,7 @@ KINDS = (
     "optimizer",
     "schedule",
     "attack",
+    "evolution",
     "dataset",
     "partition",
     "model",

@@ -16,6 +16,7 @@ from gradwire.data.checks import as_targets
 from gradwire.data.examples import Array, Data
 from gradwire.data.pickles import read_arrays
 from gradwire.data.resident import Images
+from gradwire.data.sharing import Named, shared
 from gradwire.data.source import Source
 from gradwire.errors import DataError
 
@@ -78,25 +79,15 @@ class _CIFAR(Source):
             files = [self.location() / release.archives[0]]
             download(self.url or _HOME + release.archives[0], files[0], self.md5 or release.md5)
 
-        # Each file goes straight to its place, so the images are never in memory twice.
-        images = np.empty((sum(release.sizes.values()), 32, 32, 3), np.uint8)
-        starts = dict(zip(release.sizes, np.cumsum([0, *release.sizes.values()]), strict=False))
-        labels: dict[str, Array] = {}
-        for name, rows, found in _batches(files, release):
-            labels[name] = found
-            for channel, plane in enumerate(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)):
-                images[starts[name] : starts[name] + len(rows), :, :, channel] = plane
-        _check_sizes({name: len(found) for name, found in labels.items()}, files, release)
-
-        def split(sizes: dict[str, int]) -> Images:
-            rows = np.concatenate([starts[name] + np.arange(len(labels[name])) for name in sizes])
-            whole = len(rows) == sum(sizes.values())
-            pixels = images[rows[0] : rows[-1] + 1] if whole else images[rows]
-            return Images(
-                pixels, np.concatenate([labels[name] for name in sizes]), release.mean, release.deviation
-            )
-
-        return Data(split(release.train).augmented(True), split(release.test), release.classes, (3, 32, 32))
+        arrays = shared(self._read_key(), lambda: _read_splits(files, release))
+        train, test = (
+            Images(arrays[f"x_{split}"], arrays[f"y_{split}"], release.mean, release.deviation)
+            for split in ("train", "test")
+        )
+        if (total := len(train) + len(test)) != (official := sum(release.sizes.values())):
+            problem = f"{_place(files)} has {total:,} examples, not {release.title}'s {official:,}."
+            warnings.warn(problem, stacklevel=2)
+        return Data(train.augmented(True), test, release.classes, (3, 32, 32))
 
 
 @dataclass(frozen=True)
@@ -159,6 +150,26 @@ def _find(place: Path, release: Release) -> list[Path] | None:
     except OSError as error:
         raise DataError(f"cannot look for {release.title} in {place}: {error.strerror}.") from None
     return None
+
+
+def _read_splits(files: list[Path], release: Release) -> Named:
+    # Each file goes straight to its place, so the images are never in memory twice.
+    images = np.empty((sum(release.sizes.values()), 32, 32, 3), np.uint8)
+    starts = dict(zip(release.sizes, np.cumsum([0, *release.sizes.values()]), strict=False))
+    labels: dict[str, Array] = {}
+    for name, rows, found in _batches(files, release):
+        labels[name] = found
+        for channel, plane in enumerate(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)):
+            images[starts[name] : starts[name] + len(rows), :, :, channel] = plane
+    _check_sizes({name: len(found) for name, found in labels.items()}, files, release)
+
+    arrays = {}
+    for split, sizes in (("train", release.train), ("test", release.test)):
+        rows = np.concatenate([starts[name] + np.arange(len(labels[name])) for name in sizes])
+        whole = len(rows) == sum(sizes.values())
+        arrays[f"x_{split}"] = images[rows[0] : rows[-1] + 1] if whole else images[rows]
+        arrays[f"y_{split}"] = np.concatenate([labels[name] for name in sizes])
+    return arrays
 
 
 def _batches(files: list[Path], release: Release) -> Iterator[tuple[str, Array, Array]]:
@@ -228,13 +239,13 @@ def _read_binary(stream: IO[bytes], label_bytes: int) -> tuple[Array, Array]:
 
 def _check_sizes(sizes: dict[str, int], files: list[Path], release: Release) -> None:
     """One short file among whole ones is damage. If all are short, someone made a small copy."""
-    place = files[0] if len(files) == 1 else files[0].parent
     short = [name for name, size in sizes.items() if size != release.sizes[name]]
-    if len(short) == len(sizes):
-        total, official = sum(sizes.values()), sum(release.sizes.values())
-        warnings.warn(f"{place} has {total:,} examples, not {release.title}'s {official:,}.", stacklevel=2)
-    elif short:
+    if 0 < len(short) < len(sizes):
         raise DataError(
-            f"{place}: {short[0]} is cut short: it has {sizes[short[0]]:,} examples, not "
+            f"{_place(files)}: {short[0]} is cut short: it has {sizes[short[0]]:,} examples, not "
             f"{release.sizes[short[0]]:,}. Fetch or unpack it again."
         )
+
+
+def _place(files: list[Path]) -> Path:
+    return files[0] if len(files) == 1 else files[0].parent

@@ -11,6 +11,7 @@ import numpy as np
 from gradwire.data.checks import as_targets, count_classes, finite_floats
 from gradwire.data.examples import Array, Data
 from gradwire.data.resident import Arrays, Images, channel_statistics
+from gradwire.data.sharing import Named, shared
 from gradwire.data.source import Source
 from gradwire.errors import DataError
 from gradwire.options import Count
@@ -42,26 +43,34 @@ class Npz(Source):
 
     def read(self) -> Data:
         (file,) = self.files()
+        arrays = shared(self._read_key(), lambda: self._checked_arrays(file))
+        x_train, y_train, x_test, y_test = (arrays[key] for key in _REQUIRED)
+        classes = count_classes(y_train, y_test, str(file), self.classes, "set data.classes")
+        clients = arrays.get("client_train"), arrays.get("client_test")
+        if x_train.dtype != np.uint8:
+            return Data(
+                Arrays(x_train, y_train), Arrays(x_test, y_test), classes, x_train.shape[1:], None, *clients
+            )
+        statistics = arrays["statistics"].tolist()
+        train, test = Images(x_train, y_train, *statistics), Images(x_test, y_test, *statistics)
+        return Data(train, test, classes, (x_train.shape[3], *x_train.shape[1:3]), None, *clients)
+
+    def _checked_arrays(self, file: Path) -> Named:
         arrays = _read_arrays(file)
         _check_sizes(arrays, file)
         x_train, x_test = (_inputs(arrays.pop(key), f"{file}: {key}") for key in ("x_train", "x_test"))
-        y_train, y_test = (
-            as_targets(arrays[key], f"{file}: {key}", self.classes) for key in ("y_train", "y_test")
-        )
-        classes = count_classes(y_train, y_test, str(file), self.classes, "set data.classes")
-        clients = _clients(arrays, file)
+        for key in ("y_train", "y_test"):
+            arrays[key] = as_targets(arrays[key], f"{file}: {key}", self.classes)
+        clients = zip(_CLIENTS, _clients(arrays, file), strict=True)
+        arrays |= {key: ids for key, ids in clients if ids is not None}
         if (x_train.dtype, x_train.shape[1:]) != (x_test.dtype, x_test.shape[1:]):
             raise DataError(
                 f"{file}: an example in x_train is {x_train.dtype} of shape {x_train.shape[1:]}, and in "
                 f"x_test {x_test.dtype} of shape {x_test.shape[1:]}. They must be alike."
             )
-        if x_train.dtype != np.uint8:
-            return Data(
-                Arrays(x_train, y_train), Arrays(x_test, y_test), classes, x_train.shape[1:], None, *clients
-            )
-        statistics = channel_statistics(x_train)
-        train, test = Images(x_train, y_train, *statistics), Images(x_test, y_test, *statistics)
-        return Data(train, test, classes, (x_train.shape[3], *x_train.shape[1:3]), None, *clients)
+        if x_train.dtype == np.uint8:
+            arrays["statistics"] = np.array(channel_statistics(x_train))
+        return arrays | {"x_train": x_train, "x_test": x_test}
 
 
 def _read_arrays(file: Path) -> dict[str, Array]:
