@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import synchronised
 from gradwire import read_log, registry
 from gradwire_experiments import run
 from launching import Job
@@ -29,12 +30,14 @@ def assert_same(alone, folder, processes, transport):
     assert (environment["processes"], environment["transport"]) == (processes, transport)
 
 
-def assert_loaders_share_out(folder, processes):
+def assert_ranks_agree(folder, processes):
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
     for split in ("train", "test"):
         assert sorted(x for rank in ranks for x in rank[split]) == [1, 2, 3, 4, 5]
     assert len({rank["batches"] for rank in ranks}) == 1
     assert [rank["result"]["top1_accuracy"] for rank in ranks] == [0.2] * processes
+    for rank in ranks:
+        synchronised.assert_matches(rank["sync_batchnorm"], processes)
 
 
 def test_the_cases_cover_every_algorithm_and_differ_from_each_other(alone):
@@ -49,7 +52,7 @@ def test_the_cases_cover_every_algorithm_and_differ_from_each_other(alone):
 def test_three_mpi_ranks_give_the_bits_of_one_process(alone, tmp_path):
     Job("mpich", 3, sys.executable, SCRIPT, tmp_path, 6).succeeds()
     assert_same(alone, tmp_path, 3, "mpi")
-    assert_loaders_share_out(tmp_path, 3)
+    assert_ranks_agree(tmp_path, 3)
     assert read_log(tmp_path / "torch over mpi").environment["transport"] == "torch"
     assert differences(alone / "powersgd", tmp_path / "torch over mpi") == []
 
@@ -57,7 +60,7 @@ def test_three_mpi_ranks_give_the_bits_of_one_process(alone, tmp_path):
 def test_two_torchrun_ranks_give_the_bits_of_one_process(alone, tmp_path):
     Job("torchrun", 2, sys.executable, SCRIPT, tmp_path, 6).succeeds()
     assert_same(alone, tmp_path, 2, "torch")
-    assert_loaders_share_out(tmp_path, 2)
+    assert_ranks_agree(tmp_path, 2)
     assert json.loads((tmp_path / "rank-0.json").read_text())["ddp_error"] < 1e-4
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import synchronised
 from gradwire import launcher
 from gradwire_experiments import run
 from plain_training import error_beside_ddp, five_examples
@@ -16,6 +17,7 @@ for case in CASES:
     run(config(case, rounds=int(rounds)), out=Path(folder, case))
 
 facts = five_examples() | ({"ddp_error": error_beside_ddp()} if torch.distributed.is_initialized() else {})
+facts["sync_batchnorm"] = synchronised.facts()
 Path(folder, f"rank-{launcher.detect().rank}.json").write_text(json.dumps(facts))
 if not torch.distributed.is_initialized():  # gloo among mpirun's ranks
     run(config("powersgd", rounds=int(rounds), transport="torch"), out=Path(folder, "torch over mpi"))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,12 @@ class Trainer:
     def __init__(self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host) -> None:
         self._dispatcher, self._shards, self._settings, self._host = dispatcher, shards, settings, host
         self._model, self._timer = dispatcher.flat, dispatcher.timer
-        self._server = self._model.weights.clone()
-        self._server_version = -1  # of the model's weights, when they last equalled that copy
-        self._update = self._model.layout.zeros()
+        self._server_version = -1  # of the model's weights, when they last equalled `_server`
         self._buffers: BufferMean | None = None
         self._plain = PlainSGD()
         many = settings.cohort_size >= _FEWEST_WORKERS and settings.algorithm.sends == "steps"
         self._perceptron = dispatcher.perceptron(settings.batch_size) if many else None
-        self._sync = getattr(dispatcher, "sync_batchnorm", None)
+        self._sync = dispatcher.sync_batchnorm
         if self._sync:
             sync_batchnorm.check_settings(settings)
             self._sync.on_sum = self._count_statistics
@@ -151,6 +150,15 @@ class Trainer:
         with self._timer("simulate"):
             self.personal[worker] = self._model.read_personal()
             self._model.write_personal(self._initial)
+
+    @cached_property
+    def _server(self) -> Tensor:
+        """The server's weights, while a worker's are in the model. Synchronous training never needs this."""
+        return self._model.layout.zeros()
+
+    @cached_property
+    def _update(self) -> Tensor:
+        return self._model.layout.zeros()
 
     @contextmanager
     def _lent(
