@@ -28,7 +28,9 @@ class Head(Options):
 
     @classmethod
     def build(cls, value: Any) -> Self:
-        if isinstance(value, str | list | tuple):
+        if isinstance(value, bool | float):
+            raise ConfigError(f'expected "linear", "mlp", a list of widths or a table, not {value!r}.')
+        if isinstance(value, str | int | list | tuple):
             value = {"name" if isinstance(value, str) else "hidden": value}
         head = super().build(value)
         if head.name == "linear" and isinstance(value, Mapping):
