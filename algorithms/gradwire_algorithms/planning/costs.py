@@ -74,6 +74,15 @@ class Hardware:
 
         return [next((a for a in reversed(range(b)) if alike(a, b)), b) for b in range(len(self))]
 
+    @cached_property
+    def kinds(self) -> list[list[int]]:
+        """The devices, in groups of twins."""
+        kind_of: dict[int, list[int]] = {}
+        for device, twin in enumerate(self.twins):
+            kind_of[device] = kind_of.get(twin, [])
+            kind_of[device].append(device)
+        return [kind for device, kind in kind_of.items() if device == kind[0]]
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:

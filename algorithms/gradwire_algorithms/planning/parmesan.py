@@ -8,12 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradwire import ConfigError, Size
+from gradwire_algorithms.planning.bounds import lower_bound, sets
 from gradwire_algorithms.planning.costs import Hardware, Problem, Split, Team
 from gradwire_algorithms.planning.search import TOLERANCE, Search
 
 EXACT_DEVICES, EXACT_OPERATORS = 8, 5000
+EXACT_SETS = (
+    1024  # more devices are solved exactly too, if so many are alike that no more sets of them differ
+)
 CLUSTERS = 512  # the default k, past those sizes
-_STATES = 2048  # in a search that cannot keep them all, over all depths
+_STATES = 4096  # in a search that cannot keep them all, over all depths
 _TRIALS = 30_000  # stages that the last refinement may try
 
 
@@ -34,9 +38,9 @@ class DoesNotFit(ConfigError):
 def solve(problem: Problem, k: int | None = None) -> Solution:
     """The split with the fastest slowest stage. A given `k` coarsens even a small graph."""
     _check(problem)
-    few = len(problem.hardware) <= EXACT_DEVICES
     if k is None:
-        k = len(problem.chain) if few and len(problem.chain) <= EXACT_OPERATORS else CLUSTERS
+        small = _width(problem) is None and len(problem.chain) <= EXACT_OPERATORS
+        k = len(problem.chain) if small else CLUSTERS
     coarse = replace(problem, chain=problem.chain.coarsened(max(k, problem.stages or 1)))
     clusters = len(coarse.chain) if len(coarse.chain) < len(problem.chain) else 0
 
@@ -48,7 +52,7 @@ def solve(problem: Problem, k: int | None = None) -> Solution:
     bound = 0.0 if clusters else search.proven
     if bound < problem.bottleneck(split):
         split = _refine(problem, split)
-        bound = max(bound, _lower_bound(problem, split))
+        bound = max(bound, lower_bound(problem, problem.bottleneck(split)))
     fewer = search.within(problem.bottleneck(split) * (1 + TOLERANCE / 1000))
     split = _level(problem, fewer if fewer and len(fewer.teams) < len(split.teams) else split)
 
@@ -74,7 +78,7 @@ def fitting(problem: Problem) -> Split:
 
     def attempt(more_bytes: float) -> tuple[Split | None, Search]:
         roomier = Hardware.unlinked(np.ones(len(memories)), memories + more_bytes)
-        search = Search(replace(problem, hardware=roomier), _width(problem))
+        search = Search(roomy := replace(problem, hardware=roomier), _width(roomy))
         return search.within(math.inf), search
 
     split, search = attempt(0)
@@ -120,7 +124,10 @@ def _check(problem: Problem) -> None:
 
 
 def _width(problem: Problem) -> int | None:
-    return None if len(problem.hardware) <= EXACT_DEVICES else max(_STATES // problem.most_stages, 4)
+    """How many states of each depth a search can keep, if not all."""
+    hardware = problem.hardware
+    few = len(hardware) <= EXACT_DEVICES or (problem.replicas == 1 and sets(hardware.kinds) <= EXACT_SETS)
+    return None if few else max(_STATES // problem.most_stages, 4)
 
 
 def _map(problem: Problem, stages: Split) -> Split | None:
@@ -164,21 +171,6 @@ def _neighbours(teams: tuple[Team, ...], problem: Problem) -> Iterator[tuple[Tea
         if len(part := teams[a:b]) > 2:
             for changed in (part[::-1], part[1:] + part[:1], part[-1:] + part[:-1]):
                 yield teams[:a] + changed + teams[b:]
-
-
-def _lower_bound(problem: Problem, split: Split) -> float:
-    """No split beats perfect balance, the longest operator, or the best on a cluster that is simpler and better."""
-    chain, hardware = problem.chain, problem.hardware
-    balance = chain.seconds[-1] * problem.replicas / hardware.speeds.sum()
-    longest = np.diff(chain.seconds).max() / hardware.speeds.max()
-    count = len(hardware)
-    fastest = hardware.bandwidths[~np.eye(count, dtype=bool)].max(initial=0)
-    better = Hardware(
-        hardware.speeds, np.full(count, hardware.memories.max()), np.full((count, count), fastest)
-    )
-    search = Search(replace(problem, hardware=better), _width(problem))
-    search.best(split)
-    return float(max(balance, longest, search.proven))
 
 
 def _level(problem: Problem, split: Split) -> Split:

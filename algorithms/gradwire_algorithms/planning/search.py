@@ -30,7 +30,7 @@ class Search:
         self.problem, self.width, self.order = problem, width, order
         self.teams, self._all_teams = (list(order), False) if order else _teams(problem)
         self.proven = 0.0  # no split is faster than this
-        self.complete = False  # whether the last call of `within` left nothing out
+        self.complete = self._all_teams  # whether the last call of `within` left nothing out
 
     def best(self, start: Split) -> Split:
         """The fastest split that can be found, or else `start`."""

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from rich.cells import cell_len
 
 from gradwire import Seconds, Size
@@ -11,7 +12,7 @@ from gradwire_experiments.labels import printable
 from gradwire_experiments.planning.plans import Plan
 
 SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe"}
-_LETTERS = {"forward": "fF", "backward": "bB", "all-reduce": "++"}
+_LETTERS = "fFbBx+."
 
 
 def show(plan: Plan, flops_per_second: float) -> None:
@@ -46,7 +47,7 @@ def _model(plan: Plan, flops_per_second: float) -> Iterator[str]:
     if plan.microbatch_size:
         batch += f" of {_count(plan.microbatch_size, 'example')}"
     yield f"A batch is {batch}{f', on each of {plan.replicas} replicas' * (plan.replicas > 1)}."
-    source = f"measured by {plan.measured}" if plan.measured else f"{flops_per_second / 1e12:,.4g} TFLOP/s"
+    source = f"measured on {plan.measured}" if plan.measured else f"{flops_per_second / 1e12:,.4g} TFLOP/s"
     yield f"Times are for one micro-batch. Speed 1 is {'as ' * bool(plan.measured)}{source}."
 
 
@@ -109,17 +110,35 @@ def _results(plan: Plan) -> Iterator[str]:
 
 
 def _schedule(plan: Plan, width: int) -> Iterator[str]:
+    """A column shows what fills most of its time. Passes that are narrower than the columns run together."""
     if not plan.batch_seconds:
         return
-    legend = f"f forward, b backward, {'+ all-reduce, ' * (plan.replicas > 1)}. idle"
-    yield f"{SCHEDULES[plan.schedule]}: {legend}; capitals for every other micro-batch"
     columns = min(width, 200) - 7
-    rows = [["."] * columns for _ in plan.stages]
-    for step in plan.steps():
-        start, end = (round(time / plan.batch_seconds * columns) for time in (step.start, step.end))
-        rows[step.stage][start:end] = _LETTERS[step.kind][step.microbatch % 2] * (end - start)
-    for number, row in enumerate(rows):
-        yield f"{number:>5}  {''.join(row)}"
+    steps, edges = plan.steps(), np.linspace(0, plan.batch_seconds, columns + 1)
+    dense = columns < 4 * (plan.microbatches + len(plan.stages))
+    shares = np.zeros((len(plan.stages), len(_LETTERS), columns))
+    for step in steps:
+        letter = "+" if step.kind == "all-reduce" else step.kind[0]
+        letter = letter.upper() if step.microbatch % 2 and not dense else letter
+        overlap = np.minimum(edges[1:], step.end) - np.maximum(edges[:-1], step.start)
+        shares[step.stage, _LETTERS.index(letter)] += overlap.clip(0) / edges[1]
+    shares[:, _LETTERS.index(".")] = 1 - shares.sum(axis=1)
+    if dense:
+        forward, backward = shares[:, _LETTERS.index("f")], shares[:, _LETTERS.index("b")]
+        alternating = (np.minimum(forward, backward) > 0.01) * (forward + backward)
+        shares[:, _LETTERS.index("x")] = alternating
+
+    legend = [
+        "f forward",
+        "b backward",
+        *["x both"] * dense,
+        *["+ all-reduce"] * (plan.replicas > 1),
+        ". idle",
+    ]
+    capitals = "" if dense else "; even micro-batches in capitals"
+    yield f"{SCHEDULES[plan.schedule]}: {', '.join(legend)}{capitals}"
+    for number, row in enumerate(shares.argmax(axis=1)):
+        yield f"{number:>5}  {''.join(_LETTERS[place] for place in row)}"
 
 
 def _notes(plan: Plan) -> Iterator[str]:

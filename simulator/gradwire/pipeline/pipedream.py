@@ -55,7 +55,7 @@ def parse_pipedream(text: str, model: str) -> OperatorGraph:
     ]
     weights = [Weight(nodes[node].parameter_bytes, place) for node, place in places.items()]
     operators = tuple(nodes[node].work for node in places)
-    return OperatorGraph(model, operators, tuple(edges), tuple(weights), measured="PipeDream's profiler")
+    return OperatorGraph(model, operators, tuple(edges), tuple(weights), measured="the profile's device")
 
 
 def _node(name: str, description: str, fields: str, where: str) -> _Node:
