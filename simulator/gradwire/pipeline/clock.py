@@ -1,7 +1,7 @@
 """The modelled time of a pipeline's round: its schedule replayed, and then each stage's collectives."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -34,7 +34,9 @@ def replay(
                     if 0 <= (link := stage - back) < stages - 1:
                         seconds = size * travel[link][back]
                         links[link][back] = max(links[link][back], free[stage]) + seconds
-                        arrival = links[link][back] + latency if seconds else 0.0
+                        arrival = (
+                            links[link][back] + latency if seconds or not back else 0.0
+                        )  # nothing to wait for
                         arrivals[stage + 1 - 2 * back, back, number] = arrival
     return free
 
@@ -80,7 +82,7 @@ class PipelineClock:
             for batch in zip(*batches, strict=True):
                 travel = [
                     (a.bytes_forward / examples / bandwidth, b.bytes_backward / examples / bandwidth)
-                    for a, b in zip(stages, stages[1:], strict=False)
+                    for a, b in pairwise(stages)
                 ]
                 rates = [
                     self._rates(w, share, slowness) for w, share in zip(batch, self._shares, strict=True)

@@ -99,16 +99,15 @@ class Cutter:
             return copies[node]
 
         names = {each.node: each.name for each in self.traced.operators}
-        for node in self._nodes:
-            if node.op == "call_function" and node in self._places:
-                if bisect_right(places, self._places[node]) == stage:
-                    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                        graph.call_method("__call__", (rekey, names[node]))
-                    args, kwargs = fx.node.map_aggregate(  # type: ignore[misc]
-                        fx.node.map_arg((node.args, node.kwargs), copy_of),
-                        lambda value: device if isinstance(value, torch.device) else value,
-                    )
-                    copies[node] = graph.call_function(self._target(node), args, kwargs)  # type: ignore[arg-type]
+        calls = (node for node in self._nodes if node.op == "call_function" and node in self._places)
+        for node in (node for node in calls if bisect_right(places, self._places[node]) == stage):
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                graph.call_method("__call__", (rekey, names[node]))
+            arguments: Any = fx.node.map_aggregate(
+                fx.node.map_arg((node.args, node.kwargs), copy_of),
+                lambda value: device if isinstance(value, torch.device) else value,
+            )
+            copies[node] = graph.call_function(self._target(node), *arguments)
         graph.output(fx.node.map_arg(self._output.args[0] if last else tuple(sent), copy_of))
         examples = [[self._example(node) for node in nodes] for nodes in (received, sent)]
         return Piece(

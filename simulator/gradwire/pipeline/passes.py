@@ -59,7 +59,7 @@ def run_pass(
         with line.connected():
             steps.step(*[inputs] * (line.rank == 0), target=torch.zeros(count))
     except _Fault as fault:
-        raise fault.error from None
+        raise fault.error from fault.error.__cause__
 
 
 def _on_the_wire(example: Tensor) -> Tensor:

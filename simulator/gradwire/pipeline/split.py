@@ -173,9 +173,9 @@ class Split:
         hooks = torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: saved.setdefault(tensor.untyped_storage()._cdata, tensor), lambda tensor: tensor
         )
-        with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True) as fake:
-            with evaluating(self.skeleton), torch.enable_grad(), hooks:
-                self.skeleton(fake.from_tensor(self.inputs))
+        fake = FakeTensorMode(allow_non_fake_inputs=True)
+        with suppress(Exception), fake, evaluating(self.skeleton), torch.enable_grad(), hooks:
+            self.skeleton(fake.from_tensor(self.inputs))
         return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
     def _cutter(self, examples: int, training: bool) -> Cutter:

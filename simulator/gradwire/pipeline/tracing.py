@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor, fx, nn
@@ -61,6 +61,7 @@ class Traced:
 
 def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
     """Export a model, in the mode that it is in, for inputs of these shapes. It computes and changes nothing."""
+    _stay_forkable()
     try:
         program = torch.export.export(
             model, (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), strict=False
@@ -75,6 +76,16 @@ def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
             "model",
         ) from error
     return Traced(program, tuple(_operators(program.graph)))
+
+
+@cache
+def _stay_forkable() -> None:
+    """Exporting makes up a GPU if there is none. Autograd would start a thread for it on its first call,
+    and then refuse to run in a forked process.
+    """
+    if not torch.accelerator.is_available():
+        with torch.enable_grad():
+            torch.autograd.backward(torch.zeros((), device="cpu", requires_grad=True))
 
 
 def _operators(graph: fx.Graph) -> list[Operator]:
