@@ -29,6 +29,10 @@ class DataError(GradwireError):
     """A data set is missing, damaged or not what it should be."""
 
 
+class DataWarning(UserWarning):
+    """A data set can be used, but may not be what was meant."""
+
+
 class StorageError(GradwireError):
     """A run's folder cannot be read or written."""
 

@@ -2,7 +2,6 @@
 
 import lzma
 import tarfile
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import IO, ClassVar
 import numpy as np
 
 from gradwire import registry
-from gradwire.data.checks import as_targets
+from gradwire.data.checks import as_targets, warn
 from gradwire.data.examples import Array, Data
 from gradwire.data.pickles import read_arrays
 from gradwire.data.resident import Images
@@ -86,7 +85,7 @@ class _CIFAR(Source):
         )
         if (total := len(train) + len(test)) != (official := sum(release.sizes.values())):
             problem = f"{_place(files)} has {total:,} examples, not {release.title}'s {official:,}."
-            warnings.warn(problem, stacklevel=2)
+            warn(problem)
         return Data(train.augmented(True), test, release.classes, (3, 32, 32))
 
 

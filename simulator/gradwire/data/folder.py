@@ -2,7 +2,6 @@
 
 import os
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Annotated, Literal, cast
 import numpy as np
 from annotated_types import Ge
 
+from gradwire.data.checks import warn
 from gradwire.data.examples import Data
 from gradwire.data.image_files import SUFFIXES, Framing, ImageFiles
 from gradwire.data.source import Pixels, Source
@@ -49,7 +49,7 @@ class Folder(Source):
                 problem = f"{places[split]} has no folders of images, one for each class"
                 if split == "train" or len(listings) == 2:
                     raise DataError(f"{problem}. The layout is {_LAYOUT}.")
-                warnings.warn(f"{problem}, so it is not used.", stacklevel=2)
+                warn(f"{problem}, so it is not used.")
                 del listings[split]
 
         labels = _number_classes(listings, places)
@@ -116,9 +116,9 @@ def _list_classes(split: Path) -> Listing:
             listing[folder].append((name, entry.stat().st_size))
     if unreadable:
         problem = f"{split}: images in other formats are left out: {_some(unreadable)}."
-        warnings.warn(f"{problem} Convert them to JPEG or PNG.", stacklevel=2)
+        warn(f"{problem} Convert them to JPEG or PNG.")
     if loose and any(listing.values()):
-        warnings.warn(f"{split}: images in no class's folder are left out: {_some(loose)}.", stacklevel=2)
+        warn(f"{split}: images in no class's folder are left out: {_some(loose)}.")
     return listing
 
 
@@ -160,9 +160,7 @@ def _number_classes(listings: dict[str, Listing], places: dict[str, Path]) -> di
                 f"it has {_some(filled['train'])}. Name the folders alike."
             )
         if untrained:
-            warnings.warn(
-                f"{places[split]} has classes with no training images: {_some(untrained)}.", stacklevel=2
-            )
+            warn(f"{places[split]} has classes with no training images: {_some(untrained)}.")
     used = {keys[name] for found in filled.values() for name in found}
     numbers = {key: n for n, key in enumerate(key for key in dict.fromkeys(keys.values()) if key in used)}
     return {name: numbers[key] for name, key in keys.items() if key in used}

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -122,8 +121,7 @@ def read_image(path: Path, least: int) -> Image.Image:
     A large JPEG is decoded at a half, a quarter or an eighth of its size, if `least` pixels a side remain.
     """
     try:
-        # Pillow warns of odd metadata each time that it meets it, and does not name the file.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=_FORMATS) as image:
             image.draft(None, (least, least))
             ImageOps.exif_transpose(image, in_place=True)
             return _in_colour(image)
