@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 import pytest
-from planning_oracle import brute_force, judge, pipedream_text, random_case
 
 from gradwire import ConfigError
 from gradwire.pipeline.pipedream import parse_pipedream
@@ -15,6 +14,7 @@ from gradwire_algorithms.planning.cluster import Cluster
 from gradwire_algorithms.planning.schedules import timetable
 from gradwire_experiments.planning import planner
 from gradwire_experiments.planning.profiles import read_profile
+from planning_oracle import brute_force, judge, pipedream_text, random_case
 
 
 def plan(model, cluster, microbatches=4, **options):

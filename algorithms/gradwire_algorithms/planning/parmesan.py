@@ -26,7 +26,6 @@ class Solution:
     split: Split
     lower_bound: float  # equal to the split's time if that is known to be the least
     clusters: int  # that the graph was coarsened to, or 0
-    apart: Split | None  # partitioned and then mapped, before the two were refined together
 
 
 class DoesNotFit(ConfigError):
@@ -44,8 +43,7 @@ def solve(problem: Problem, k: int | None = None) -> Solution:
     coarse = replace(problem, chain=problem.chain.coarsened(max(k, problem.stages or 1)))
     clusters = len(coarse.chain) if len(coarse.chain) < len(problem.chain) else 0
 
-    apart = _map(coarse, even_split(coarse))
-    split = apart or fitting(problem)
+    split = partition_then_map(coarse) or fitting(problem)
     coarse = replace(problem, chain=problem.chain.only(np.union1d(coarse.chain.cuts, split.cuts)))
     search = Search(coarse, _width(problem))
     split = search.best(split)
@@ -58,7 +56,7 @@ def solve(problem: Problem, k: int | None = None) -> Solution:
 
     seconds = problem.bottleneck(split)
     bound = seconds if bound >= seconds * (1 - 2 * TOLERANCE) else bound
-    return Solution(split, bound, clusters, apart)
+    return Solution(split, bound, clusters)
 
 
 def even_split(problem: Problem) -> Split:
@@ -69,6 +67,13 @@ def even_split(problem: Problem) -> Split:
     teams = tuple(tuple(range(stage * size, (stage + 1) * size)) for stage in range(count))
     start = Split(tuple(problem.chain.cuts[[*range(count), -1]].tolist()), teams)
     return _level(blind, Search(blind, order=teams).best(start))
+
+
+def partition_then_map(problem: Problem) -> Split | None:
+    """The even split's stages on the best devices for them, if they fit. A device may take several in a row."""
+    search = Search(replace(problem, chain=problem.chain.only(even_split(problem).cuts)), _width(problem))
+    start = search.within(math.inf)
+    return start and search.best(start)
 
 
 def fitting(problem: Problem) -> Split:
@@ -128,13 +133,6 @@ def _width(problem: Problem) -> int | None:
     hardware = problem.hardware
     few = len(hardware) <= EXACT_DEVICES or (problem.replicas == 1 and sets(hardware.kinds) <= EXACT_SETS)
     return None if few else max(_STATES // problem.most_stages, 4)
-
-
-def _map(problem: Problem, stages: Split) -> Split | None:
-    """The best devices for these stages, if they fit. A device may take several in a row."""
-    search = Search(replace(problem, chain=problem.chain.only(stages.cuts)), _width(problem))
-    start = search.within(math.inf)
-    return start and search.best(start)
 
 
 def _refine(problem: Problem, split: Split) -> Split:

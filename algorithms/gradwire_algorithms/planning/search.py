@@ -167,6 +167,9 @@ def _teams(problem: Problem) -> tuple[list[Team], bool]:
     if size == 1 or math.comb(len(hardware), size) <= _MOST_TEAMS:
         return list(itertools.combinations(devices, size)), True
     orders = [list(devices), *(np.argsort(-by, kind="stable") for by in (hardware.speeds, hardware.memories))]
-    starts = range(0, len(hardware) - size + 1, 1 if 3 * len(hardware) <= _MOST_TEAMS else size)
+    orders.append(
+        sorted(devices, key=lambda device: device % (len(hardware) // size))
+    )  # a replica to a machine
+    starts = range(0, len(hardware) - size + 1, 1 if 4 * len(hardware) <= _MOST_TEAMS else size)
     teams = [tuple(sorted(map(int, order[start : start + size]))) for order in orders for start in starts]
     return list(dict.fromkeys(teams)), False

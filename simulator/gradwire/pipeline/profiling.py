@@ -176,7 +176,8 @@ class _Replay(Portable):
             raise ConfigError(f"{problem} ({cause}).", "model") from error
         written = [tensor for tensor, before in zip(given, versions, strict=True) if tensor._version > before]
         # Without dropout, every device has a fused attention, which keeps no matrix of scores.
+        # Its result is counted at the projection that follows, which shares it.
         dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
         if each.kind == "scaled_dot_product_attention" and saved and not dropout:
-            saved = [*given, result]
+            saved = given
         return Call(each, args, kwargs, result, counter.flops, saved, written)
