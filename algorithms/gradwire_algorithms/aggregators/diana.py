@@ -6,11 +6,10 @@ the cohort (Condat and Richtárik, 2022). Shifts start at zero.
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gradwire import ConfigError, Echo, Fraction, Group, Layout, PerWorker, Settings
-from gradwire_algorithms.aggregators.feedback import Tracking, log_residual
+from gradwire_algorithms.aggregators.feedback import Tracking
 from gradwire_algorithms.aggregators.global_randk import GlobalRandK
 from gradwire_algorithms.compressors.randk import RandK
 
@@ -38,23 +37,14 @@ class DIANA(Tracking):
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
         share, alpha = group.total_weight() / group.population_weight, self._alpha(layout)
-        shift, message = group.local("shift", layout.zeros), layout.zeros()
-        wanted: dict[int, Tensor] = {}
-
-        def difference(worker: int) -> Tensor:
-            torch.sub(update(worker), shift[worker], out=message)
-            if group.diagnostics:
-                wanted[worker] = message.clone()
-            return message
+        shift = group.local("shift", layout.zeros)
 
         def settle(worker: int, sent: Tensor) -> None:
-            if group.diagnostics:
-                log_residual(group, wanted.pop(worker) - sent)
             if echo:
                 echo(worker, shift[worker] + sent)
             shift[worker].add_(sent, alpha=alpha)
 
-        correction = self.inner.aggregate(group.scope("inner"), difference, layout, settle)
+        correction = self.differences(group, update, shift.__getitem__, layout, settle)
         mean: Tensor = group.state["mean"] if "mean" in group.state else layout.zeros()
         group.state["mean"] = mean.add(correction, alpha=alpha * share)
         return mean + correction

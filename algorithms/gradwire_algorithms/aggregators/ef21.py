@@ -5,11 +5,10 @@ The result is the weighted mean of every worker's estimate, sampled or not. Esti
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gradwire import Echo, Group, Layout, PerWorker
-from gradwire_algorithms.aggregators.feedback import Tracking, contracting, log_residual
+from gradwire_algorithms.aggregators.feedback import Tracking, contracting
 
 
 @dataclass(frozen=True)
@@ -23,23 +22,14 @@ class EF21(Tracking):
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
         share = group.total_weight() / group.population_weight
-        estimate, message = group.local("estimate", layout.zeros), layout.zeros()
-        wanted: dict[int, Tensor] = {}
-
-        def difference(worker: int) -> Tensor:
-            torch.sub(update(worker), estimate[worker], out=message)
-            if group.diagnostics:
-                wanted[worker] = message.clone()
-            return message
+        estimate = group.local("estimate", layout.zeros)
 
         def settle(worker: int, sent: Tensor) -> None:
             estimate[worker].add_(sent)
-            if group.diagnostics:
-                log_residual(group, wanted.pop(worker) - sent)
             if echo:
                 echo(worker, estimate[worker])
 
-        correction = self.inner.aggregate(group.scope("inner"), difference, layout, settle)
+        correction = self.differences(group, update, estimate.__getitem__, layout, settle)
         if "mean" not in group.state:
             group.state["mean"] = layout.zeros()
         mean: Tensor = group.state["mean"]

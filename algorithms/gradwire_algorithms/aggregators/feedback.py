@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from gradwire import Aggregator, ConfigError, Feedback, Group, kernels
+from gradwire import Aggregator, ConfigError, Echo, Feedback, Group, Layout, PerWorker, kernels
 from gradwire_algorithms.aggregators.global_randk import GlobalRandK
 from gradwire_algorithms.compressors.randk import RandK
 
@@ -15,6 +16,25 @@ class Tracking(Feedback):
 
     That holds only if the inner rule's result is the weighted mean of what it echoes.
     """
+
+    def differences(
+        self, group: Group, update: PerWorker[Tensor], own: PerWorker[Tensor], layout: Layout, settle: Echo
+    ) -> Tensor:
+        """The inner rule's mean of `update` minus `own`. `settle` learns what each difference decodes to."""
+        message, wanted = layout.zeros(), dict[int, Tensor]()
+
+        def difference(worker: int) -> Tensor:
+            torch.sub(update(worker), own(worker), out=message)
+            if group.diagnostics:
+                wanted[worker] = message.clone()
+            return message
+
+        def echo(worker: int, sent: Tensor) -> None:
+            if group.diagnostics:
+                log_residual(group, wanted.pop(worker) - sent)
+            settle(worker, sent)
+
+        return self.inner.aggregate(group.scope("inner"), difference, layout, echo)
 
 
 def contracting(inner: Aggregator) -> Aggregator:
