@@ -29,6 +29,8 @@ _COLOURS = {
     "maxnorm_qsgd": PURPLE,
     "sign": ORANGE,
     "randk": SKY,
+    "kels": _OTHERS[0],
+    "wels": _OTHERS[1],
     # Methods that tend to be compared with each other must not share a colour by chance.
     **dict(
         zip(
@@ -49,6 +51,7 @@ _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": False,  # `drawing` asks for it, and a figure may drop it once laid out
     "font.size": 8,
     "axes.titlesize": 8,
+    "axes.titley": 1.0,  # finding it would measure every tick once more
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,

@@ -11,11 +11,11 @@ _INCIDENTAL = ("transport", "checkpoint_every", "eval_every", "threads", "state_
 
 
 def family(config: Config) -> str:
-    """The one word for a run's method: its aggregator or, if that is the plain mean, its algorithm."""
+    """The one word for a run's method: its aggregator or, if that is the plain mean, its algorithm or evolution."""
     aggregator, algorithm = _name(config.get("aggregator", "mean")), _name(config.get("algorithm", "sgd"))
     if aggregator != "mean":
         return aggregator
-    return "dense" if algorithm == "sgd" else algorithm
+    return _name(config.get("evolution") or "dense") if algorithm == "sgd" else algorithm
 
 
 def method(config: Config) -> str:
@@ -24,6 +24,8 @@ def method(config: Config) -> str:
     names = [algorithm] * (algorithm != "sgd") + [name for name in _plugins(aggregator) if name != "mean"]
     if downlink := config.get("downlink"):
         names.append(f"{_name(downlink['compressor'])} down")
+    if evolution := config.get("evolution"):
+        names.append(_name(evolution))
     return printable(" + ".join(names or ["dense"]))
 
 

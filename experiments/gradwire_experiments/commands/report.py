@@ -1,6 +1,9 @@
 """`gradwire report`."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +14,18 @@ def _option(metavar: str, help: str, *names: str) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing and drawing make many objects and little garbage, and searching them takes a tenth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # or they would all be searched at the exit
+        gc.enable()
+
+
+@_uncollected()
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, sweeps, or folders of them.")],
     target: Annotated[str | None, _option("VALUE", "Such as 80%. Default: 95% of the best accuracy.")] = None,
@@ -35,7 +50,7 @@ def report(
     The runs may still be going.
     """
     from gradwire.options import convert
-    from gradwire_experiments.report import comparison, results, tables
+    from gradwire_experiments.report import comparison, generations, results, tables
 
     traffic = convert("--bytes", Literal["up", "down", "both"], traffic)
     best = best and convert("--best", Literal["max", "min"], best)
@@ -45,8 +60,12 @@ def report(
     places = [folder.expanduser() for folder in folders]
     places = [place if place.is_dir() else place.parent for place in places]
     out = (out or places[0]).expanduser()
+    evolved = generations.rows(compared)
     if not as_json:  # first, so that it is seen at once, and even if the folder cannot be written
         tables.show(tables.sheet(compared))
+        if by_generation := generations.sheet(evolved):
+            print()
+            tables.show(by_generation)
     if write:
         from gradwire_experiments.labels import printable
         from gradwire_experiments.report import writing
@@ -62,4 +81,5 @@ def report(
             )
     if as_json:
         listed = [{"folder": str(run.folder), "status": run.status, "message": run.message} for run in runs]
-        print(json.dumps({"methods": compared.rows, "notes": compared.notes, "runs": listed}, indent=2))
+        facts = {"methods": compared.rows, "generations": evolved, "notes": compared.notes, "runs": listed}
+        print(json.dumps(facts, indent=2))

@@ -21,7 +21,12 @@ Row = dict[str, Any]
 
 TRAFFIC = {"up": ("bytes_up",), "down": ("bytes_down",), "both": ("bytes_up", "bytes_down")}
 _TARGET_SHARE = 0.95  # of the best method's accuracy
-_OWN_TABLES = ("algorithm", "aggregator", "downlink")  # what makes a method; the rest is the setting
+_OWN_TABLES = (
+    "algorithm",
+    "aggregator",
+    "downlink",
+    "evolution",
+)  # what makes a method; the rest is the setting
 
 
 @dataclass(frozen=True)

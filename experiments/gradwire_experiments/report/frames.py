@@ -13,7 +13,18 @@ from gradwire_experiments.report import results
 from gradwire_experiments.report.methods import LEARNING_RATES, grouped
 from gradwire_experiments.report.runs import find
 
-TABLES = ("runs", "eval", "train", "clients", "labels", "timers", "collectives", "messages")
+TABLES = (
+    "runs",
+    "eval",
+    "train",
+    "clients",
+    "labels",
+    "timers",
+    "collectives",
+    "messages",
+    "generations",
+    "magnitudes",
+)
 
 
 def load_runs(*folders: Path | str, table: str = "eval") -> pd.DataFrame:

@@ -14,6 +14,7 @@ from gradwire_experiments.report.runs import STATUSES
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without
+_STRENGTHS += ["evolution.split_rate"]
 # These change neither what is trained nor how it is scored. What `data.path` holds is told by its fingerprint.
 _INCIDENTAL = (
     *("seed", "transport", "timeout", "checkpoint_every", "eval_every", "eval_clients", "diagnostics"),

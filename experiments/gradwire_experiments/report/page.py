@@ -13,11 +13,13 @@ from gradwire_experiments import labels
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import tally
-from gradwire_experiments.report.plots import Picture
+from gradwire_experiments.report.pictures import Picture
 from gradwire_experiments.report.tables import NOTHING, Sheet
 
 
-def page(comparison: Comparison, sheet: Sheet, pictures: Sequence[Picture], title: str) -> str:
+def page(
+    comparison: Comparison, sheet: Sheet, generations: Sheet | None, pictures: Sequence[Picture], title: str
+) -> str:
     """The table, the figures, and each run's config and environment."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -43,6 +45,7 @@ def page(comparison: Comparison, sheet: Sheet, pictures: Sequence[Picture], titl
         title=labels.printable(title),
         tally=tally(comparison.runs),
         sheet=sheet,
+        generations=generations,
         pictures=pictures,
         most_lines=curves.MOST_LINES,
         metric=metric.title,

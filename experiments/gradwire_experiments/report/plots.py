@@ -1,28 +1,25 @@
-"""The comparison's figures, each as PDF and PNG for a paper and as SVG for the page."""
+"""The comparison's figures."""
 
-import io
 import statistics
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from gradwire.errors import GradwireError
-from gradwire.storage import files
 from gradwire.storage.log import read_log
 from gradwire_experiments import figures, labels
-from gradwire_experiments.report import curves, furniture
+from gradwire_experiments.report import curves, furniture, generation_plots
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.furniture import COLUMN_INCHES
 from gradwire_experiments.report.methods import LEARNING_RATES, Method, Metric
+from gradwire_experiments.report.pictures import Canvas, Picture
 from gradwire_experiments.report.results import LOSSES, Run
 from gradwire_experiments.report.tables import BYTES_TITLES
 from gradwire_experiments.timing.analysis import Study
@@ -31,62 +28,56 @@ from gradwire_experiments.timing.plots import COLOURS
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import time_unit
 
-NAMES = ("accuracy", "metric", "loss", "training_loss", "frontier", "learning_rate", "time", "labels")
+NAMES = (
+    "accuracy",
+    "metric",
+    "loss",
+    "training_loss",
+    "frontier",
+    "learning_rate",
+    "time",
+    "labels",
+    "generations",
+    "magnitudes",
+)
 _MARKERS = 4  # on a line
 _TIMED_SEEDS, _MOST_PARTITIONS, _MOST_CLIENTS = 3, 3, 100
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A figure for the page."""
-
-    name: str
-    caption: str
-    svg: bytes
-    inches: float
 
 
 class Plots:
     """A method has the same colour, dashes and marker in each figure."""
 
     def __init__(self, comparison: Comparison, folder: Path) -> None:
-        self._comparison, self._folder = comparison, folder
+        self._comparison, self._canvas = comparison, Canvas(folder)
         self._methods = curves.leading(comparison)
         self._styles = figures.line_styles([labels.family(method.config) for method in self._methods])
-        self._pictures: list[Picture] = []
 
     def draw(self) -> list[Picture]:
         """Write the figures that there is something to show in, and remove the others of an earlier report."""
-        metric, runs = self._comparison.metric, self._comparison.runs
+        metric, runs, canvas = self._comparison.metric, self._comparison.runs, self._canvas
         band = "The line is the mean over the seeds, and the band their range."
+        points = f"{band} A point is the mean since the one before."
         loss = next((name for name in LOSSES if any(name in run.tested for run in runs)), LOSSES[0])
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
-            if metric.name != loss:
-                self._curves("accuracy" if metric.percent else "metric", "tested", metric, metric.title, band)
-            self._curves("loss", "tested", Metric(loss, False), "Test loss", band)
-            band += " A point is the mean since the one before."
-            self._curves("training_loss", "trained", Metric("loss", False), "Training loss", band)
-            self._frontier()
-            self._learning_rates()
-            self._time()
-            self._labels()
-        for name in set(NAMES) - {picture.name for picture in self._pictures}:
+        scored = partial(
+            self._curves, "accuracy" if metric.percent else "metric", "tested", metric, metric.title, band
+        )
+        pictures = canvas.draw(
+            [
+                partial(generation_plots.scores, canvas, list(zip(self._methods, self._styles, strict=True))),
+                partial(generation_plots.magnitudes, canvas, self._methods),
+                *[scored] * (metric.name != loss),
+                partial(self._curves, "loss", "tested", Metric(loss, False), "Test loss", band),
+                partial(
+                    self._curves, "training_loss", "trained", Metric("loss", False), "Training loss", points
+                ),
+                *(self._frontier, self._learning_rates, self._time, self._labels),
+            ]
+        )
+        for name in set(NAMES) - {picture.name for picture in pictures}:
             for suffix in ("pdf", "png"):
                 with suppress(OSError):
-                    (self._folder / f"{name}.{suffix}").unlink()
-        return self._pictures
-
-    @contextmanager
-    def _figure(self, name: str, caption: str, width: float, height: float) -> Iterator[Figure]:
-        with figures.drawing(self._folder / f"{name}.pdf", width, height) as figure:
-            yield figure
-            png, svg = io.BytesIO(), io.BytesIO()
-            figure.savefig(png, format="png", dpi=300)
-            figure.set_layout_engine(None)  # the other formats keep the layout that is worked out by now
-            figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-            files.replace(self._folder / f"{name}.png", png.getvalue())
-            self._pictures.append(Picture(name, caption, svg.getvalue(), width))
+                    (canvas.folder / f"{name}.{suffix}").unlink()
+        return pictures
 
     def _curves(
         self, name: str, table: Literal["tested", "trained"], metric: Metric, title: str, note: str
@@ -104,7 +95,7 @@ class Plots:
         axes_of = {"round": ("Rounds", 1.0), "bytes": (BYTES_TITLES[comparison.traffic], 1.0)}
         axes_of["seconds"] = (f"Modelled time ({unit})", seconds)
         caption = f"{title} against rounds, bytes and modelled time. {note}"
-        with self._figure(name, caption, figures.TEXT_INCHES, 2.15) as figure:
+        with self._canvas.figure(name, caption, figures.TEXT_INCHES, 2.15) as figure:
             panels = figure.subplots(1, 3, sharey=True)
             for axes, (key, (x_title, divisor)) in zip(panels, axes_of.items(), strict=True):
                 for n, (_, style, curve) in enumerate(shown):
@@ -143,7 +134,7 @@ class Plots:
             f"{metric.title} at the end against the whole run's traffic, with the standard deviation over the "
             "seeds. No method is better in both than those on the grey line."
         )
-        with self._figure("frontier", caption, COLUMN_INCHES, 2.2) as figure:
+        with self._canvas.figure("frontier", caption, COLUMN_INCHES, 2.2) as figure:
             axes = figure.subplots()
             best = [points[n] for n in curves.frontier(points, metric.rises)]
             best.append((max(x for x, _ in points), best[-1][1]))
@@ -181,7 +172,7 @@ class Plots:
             "and a cross at the foot a rate at which a seed diverged."
         )
         scale = 100 if metric.percent else 1
-        with self._figure("learning_rate", caption, COLUMN_INCHES, 2.2) as figure:
+        with self._canvas.figure("learning_rate", caption, COLUMN_INCHES, 2.2) as figure:
             axes, crosses = figure.subplots(), dict[float, int]()
             for method, style in shown:
                 line = [
@@ -225,7 +216,7 @@ class Plots:
             return
         unit, scale = time_unit(longest)
         caption = "Where the modelled time of the mean round goes."
-        with self._figure("time", caption, figures.TEXT_INCHES, 0.6 + 0.24 * len(shown)) as figure:
+        with self._canvas.figure("time", caption, figures.TEXT_INCHES, 0.6 + 0.24 * len(shown)) as figure:
             axes, rows, left = figure.subplots(), range(len(shown)), np.zeros(len(shown))
             for part in PARTS:
                 widths = np.array([split[part] / scale for _, split in shown])
@@ -260,7 +251,7 @@ class Plots:
         )
         wide = max(map(len, counts.values())) > 24
         width = figures.TEXT_INCHES if wide else COLUMN_INCHES
-        with self._figure("labels", caption, width, 2.0 * len(counts)) as figure:
+        with self._canvas.figure("labels", caption, width, 2.0 * len(counts)) as figure:
             for axes, (title, table) in zip(
                 figure.subplots(len(counts), squeeze=False)[:, 0], counts.items(), strict=True
             ):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.storage.table import Columns
+from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.report.runs import Found, find
 
 Floats = NDArray[np.float64]
@@ -34,6 +35,7 @@ class Run:
     totals: dict[str, float] = field(default_factory=dict)  # `round`, `COSTS` and `dense_bytes`
     tested: Columns = field(default_factory=dict)
     trained: Columns = field(default_factory=dict)  # with `loss`, its mean since the row before
+    generations: Columns = field(default_factory=dict)  # the log's table, if the run has an `[evolution]`
 
     @property
     def finished(self) -> bool:
@@ -48,7 +50,7 @@ class Run:
 
 def read(folders: Iterable[Path | str], warmup: int = 0) -> list[Run]:
     """The runs in and below these folders. The first `warmup` rounds are timed as the mean of the others."""
-    return [reduced(found, warmup) for found in find(folders, ("train", "eval"))]
+    return [reduced(found, warmup) for found in find(folders, ("train", "eval", "generations"))]
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:
@@ -63,7 +65,8 @@ def reduced(found: Found, warmup: int = 0) -> Run:
     if log is None:
         return run
     run.environment = log.environment
-    if log.attributes["horizon"] != log.attributes["rounds"]:
+    run.generations = log.tables.get("generations", {})
+    if log.attributes["horizon"] != log.attributes["rounds"] and "evolution" not in run.config:
         run.horizon = log.attributes["horizon"]
     train, tested = log.tables.get("train", {}), log.tables.get("eval", {})
     if not len(rounds := train.get("round", np.empty(0))):
@@ -75,7 +78,7 @@ def reduced(found: Found, warmup: int = 0) -> Run:
     excess = seconds[0] - np.median(seconds)
     run.slow_start = bool(excess > max(_SLOW_START_SECONDS, _SLOW_START_SHARE * seconds.sum()))
     run.totals = {name: train[name].sum().item() for name in COSTS} | {"round": int(rounds[-1])}
-    run.totals["dense_bytes"] = 4 * sum(log.model["sizes"]) * int(train["cohort"].sum())
+    run.totals["dense_bytes"] = int(ModelProfile.from_table(log.model).dense_bytes(rounds) @ train["cohort"])
     if len(tested.get("round", ())):
         run.tested = tested | running_totals(train, tested["round"])
         if run.finished and any(name in tested and run.final(name) is None for name in LOSSES):

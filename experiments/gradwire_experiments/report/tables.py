@@ -16,7 +16,7 @@ from gradwire.units import Seconds, Size
 from gradwire_experiments.labels import printable
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row, short, shown
-from gradwire_experiments.report.methods import Method
+from gradwire_experiments.report.methods import Method, Metric
 
 NOTHING, EDGE = "–", "†"
 BYTES_TITLES = {"up": "Bytes up", "down": "Bytes down", "both": "Bytes up + down"}
@@ -75,13 +75,18 @@ def _results(comparison: Comparison, method: Method, row: Row) -> list[str]:
         score = ", ".join(others) or "not evaluated"
     else:
         seeds += f" ({trouble})" * bool(others)
-        score = comparison.metric.show(row["mean"])
-        if row["std"] is not None and comparison.metric.percent:
-            score = f"{100 * row['mean']:.2f} ± {100 * row['std']:.2f}%"
-        elif row["std"] is not None:
-            score += f" ± {row['std']:#.2g}".removesuffix(".")
+        score = mean_and_deviation(comparison.metric, row["mean"], row["std"])
     ratio = _cell(row["compression_ratio"], lambda value: f"{value:,.{value < 99.95:d}f}×")
     return [method.label, *tuned, seeds, score, _bytes(comparison, row, ""), ratio]
+
+
+def mean_and_deviation(metric: Metric, mean: float, deviation: float | None) -> str:
+    """A score over some seeds. One seed has no deviation."""
+    if deviation is None:
+        return metric.show(mean)
+    if metric.percent:
+        return f"{100 * mean:.2f} ± {100 * deviation:.2f}%"
+    return f"{metric.show(mean)} ± {deviation:#.2g}".removesuffix(".")
 
 
 def _arrival(comparison: Comparison, row: Row) -> list[str]:

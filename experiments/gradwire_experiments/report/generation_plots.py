@@ -1,0 +1,109 @@
+"""The figures of runs in generations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from gradwire.storage.log import read_log
+from gradwire.storage.table import Columns
+from gradwire_experiments import figures, labels
+from gradwire_experiments.report import curves, furniture, generations
+from gradwire_experiments.report.methods import Method
+from gradwire_experiments.report.pictures import Canvas
+from gradwire_experiments.report.results import Run
+
+_MOST_METHODS, _MOST_NAMED_LAYERS = 3, 45
+_PARTS = {"kept": figures.BLUE, "redrawn": figures.VERMILION}
+
+
+def scores(canvas: Canvas, styled: Sequence[tuple[Method, dict[str, Any]]]) -> None:
+    """A panel for each network and score, against the generation."""
+    shown = [(method, style) for method, style in styled if generations.logged(method)]
+    if not shown:
+        return
+    columns = dict.fromkeys(name for method, _ in shown for name in generations.logged(method)[0])
+    panels = [
+        (prefix + name, f"{network} network", title)
+        for name, title in generations.scores(columns).items()
+        for network, prefix in generations.NETWORKS.items()
+        if prefix + name in columns
+    ]
+    if not panels:
+        return
+    caption = "On the test set after each generation. The line is the mean over the seeds, and the band their range."
+    with canvas.figure("generations", caption, figures.TEXT_INCHES, 2.0) as figure:
+        first: dict[str, Axes] = {}
+        for n, (column, network, title) in enumerate(panels, start=1):
+            axes = figure.add_subplot(1, len(panels), n, sharey=first.get(title))
+            scale = 100 if "accuracy" in column else 1
+            for method, style in shown:
+                if seeds := [own[column] for own in generations.logged(method) if column in own]:
+                    y = scale * np.array([values[: min(map(len, seeds))] for values in seeds])
+                    x = np.arange(y.shape[1]) + 1
+                    axes.plot(x, y.mean(0), **style)
+                    axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, linewidth=0)
+            axes.set(xlabel="Generation", title=network)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+            if first.setdefault(title, axes) is axes:
+                axes.set_ylabel(f"Test {title}" + " accuracy (%)" * (scale > 1))
+        furniture.legend(figure, shown)
+
+
+def magnitudes(canvas: Canvas, methods: Sequence[Method]) -> None:
+    """A panel for each of a few methods, with the layers along it."""
+    evolved = [method for method in methods if generations.logged(method)][:_MOST_METHODS]
+    tables = [(method, table) for method in evolved if (table := mean_magnitudes(curves.drawn_runs(method)))]
+    if not tables:
+        return
+    caption = (
+        "The mean magnitude of each layer's kept and redrawn weights at the end of each generation, over the "
+        "seeds. Later generations are darker."
+    )
+    with canvas.figure("magnitudes", caption, figures.TEXT_INCHES, 2.6 * len(tables) + 0.2) as figure:
+        for axes, (method, table) in zip(
+            figure.subplots(len(tables), squeeze=False)[:, 0], tables, strict=True
+        ):
+            _layers(axes, table)
+            axes.set_title(figures.literal(furniture.fitted(curves.legend(method), 100)))
+        handles = [
+            Line2D([], [], color=colour, label=part, **_dashes(part)) for part, colour in _PARTS.items()
+        ]
+        figure.legend(handles=handles, loc="outside upper center", ncols=2)
+
+
+def mean_magnitudes(runs: Sequence[Run]) -> Columns:
+    """The table `magnitudes`, averaged over these seeds."""
+    logs = [read_log(run.folder, ("magnitudes",)).tables.get("magnitudes", {}) for run in runs]
+    if not (logs := [own for own in logs if len(own.get("layer", ()))]):
+        return {}
+    rows = min(len(own["layer"]) for own in logs)
+    means = {part: np.mean([own[f"{part}_magnitude"][:rows] for own in logs], 0) for part in _PARTS}
+    return {name: logs[0][name][:rows] for name in ("generation", "layer")} | means
+
+
+def _layers(axes: Axes, table: Columns) -> None:
+    last = table["generation"].max()
+    names = table["layer"][table["generation"] == last]
+    for generation in range(1, last + 1):
+        for part, colour in _PARTS.items():
+            y = table[part][table["generation"] == generation]
+            shade = 1 - 0.75 * (last - generation) / max(last - 1, 1)
+            axes.plot(np.arange(len(y)) + 1, y, color=colour, alpha=shade, linewidth=1, **_dashes(part))
+    if len(names) <= _MOST_NAMED_LAYERS:
+        texts = [figures.literal(labels.printable(name)[-24:]) for name in names]
+        axes.set_xticks(np.arange(len(names)) + 1, texts, rotation=90, fontsize=6.5)
+    else:
+        axes.set_xlabel("Layer")
+    axes.set_ylabel("Mean |weight|")
+    drawn = np.concatenate([table[part] for part in _PARTS])
+    if np.nanmax(drawn) > 5 * np.nanmin(drawn) > 0:
+        axes.set_yscale("log")
+        furniture.log_ticks(axes.yaxis, FuncFormatter(lambda y, _: f"{y:g}"), most=8)
+
+
+def _dashes(part: str) -> dict[str, Any]:
+    return {"linestyle": "-", "marker": "o"} if part == "kept" else {"linestyle": "--", "marker": "x"}

@@ -1,0 +1,86 @@
+"""The generations of the runs that had an `[evolution]`: a row for each method and generation."""
+
+import statistics
+from collections.abc import Collection, Iterator
+from itertools import groupby, product
+from operator import itemgetter
+
+import numpy as np
+
+from gradwire.storage.table import Columns
+from gradwire_experiments.report import curves
+from gradwire_experiments.report.comparison import Comparison, Row
+from gradwire_experiments.report.methods import Method, Metric
+from gradwire_experiments.report.results import LOSSES
+from gradwire_experiments.report.tables import NOTHING, Sheet, mean_and_deviation
+
+NETWORKS = {"Dense": "", "Slim": "slim_"}  # and what their columns begin with
+_TITLES = {"top1_accuracy": "top-1", "top5_accuracy": "top-5", **dict.fromkeys(LOSSES, "loss")}
+_SIZES = {"parameters": "Parameters", "flops": "FLOPs"}
+
+
+def logged(method: Method) -> list[Columns]:
+    """The table `generations` of each seed that counts."""
+    return [
+        run.generations for run in curves.drawn_runs(method) if len(run.generations.get("generation", ()))
+    ]
+
+
+def rows(comparison: Comparison) -> list[Row]:
+    """Each column's mean over the seeds and, for a score, its deviation. What a method lacks is None."""
+    found = [row for method in comparison.methods for row in _rows(method)]
+    names = dict.fromkeys(name for row in found for name in row)
+    return [{name: row.get(name) for name in names} for row in found]
+
+
+def scores(columns: Collection[str]) -> dict[str, str]:
+    """The columns to show, with their titles: the accuracies, or else the loss."""
+    known = {name: title for name, title in _TITLES.items() if name in columns}
+    return {name: title for name, title in known.items() if name not in LOSSES} or known
+
+
+def sheet(table: list[Row]) -> Sheet | None:
+    """For people, if there is any generation."""
+    if not table:
+        return None
+    titles = {name: title.capitalize() for name, title in scores(table[0]).items()}
+    titles |= {name: title for name, title in _SIZES.items() if name in table[0]}
+    cells = [
+        [
+            row["method"],
+            network.lower(),
+            str(row["generation"]),
+            *(_cell(row, prefix + name) for name in titles),
+        ]
+        for _, own in groupby(table, itemgetter("method"))
+        for (network, prefix), row in product(NETWORKS.items(), own)
+        if any(row.get(prefix + name) is not None for name in titles)
+    ]
+    header = ["Method", "Network", "Generation", *titles.values()]
+    note = (
+        "On the test set after each generation: the mean ± standard deviation over the finished seeds. "
+        "FLOPs are those of one example's forward pass."
+    )
+    return Sheet(header, cells, len(header), "", [note])
+
+
+def _rows(method: Method) -> Iterator[Row]:
+    tables = logged(method)
+    for n in range(min((len(own["generation"]) for own in tables), default=0)):
+        row: Row = {"method": curves.legend(method), "seeds": len(tables)}
+        for name, column in tables[0].items():
+            values = [own[name][n].item() for own in tables if name in own and column.dtype != object]
+            known = bool(values) and np.isfinite(values).all()
+            row[name] = statistics.mean(values) if known else None
+            if column.dtype.kind == "f":
+                row[f"{name}_std"] = statistics.stdev(values) if known and len(values) > 1 else None
+        yield row
+
+
+def _cell(row: Row, name: str) -> str:
+    value = row.get(name)
+    if value is None:
+        return NOTHING
+    if name.endswith(tuple(_SIZES)):
+        return f"{value:,.0f}"
+    return mean_and_deviation(Metric(name, "loss" not in name), value, row.get(f"{name}_std"))
