@@ -42,7 +42,7 @@ def adapt(module: nn.Module, table: "Model", classes: int | None, torchvision_na
         with torch.device("cpu"):
             state = translated(weights.read(source, torchvision_name), module.state_dict())
     if slim and name:
-        _narrow(module, state, name)
+        _narrow(module, {key: t.to("meta") for key, t in state.items()} if meta else state, name)
     if head and name:
         module.set_submodule(name, head.create(module.get_submodule(name), table.sync_batchnorm))
     if source and not meta:
