@@ -9,7 +9,8 @@ from gradwire.models.resnet import BasicBlock, PaddedShortcut
 
 M = TypeVar("M", bound=nn.Module)
 
-_Convolution, _BatchNorm = nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm
+_Convolution = nn.modules.conv._ConvNd
+_BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 def resize(model: M, state: Mapping[str, Tensor]) -> M:
