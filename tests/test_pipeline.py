@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from gradwire import ConfigError, Diverged, read_log
 from gradwire.errors import TransportError
 from gradwire.pipeline.clock import replay
-from gradwire_experiments import estimate, load_config, run, run_sweep, summary
+from gradwire_experiments import estimate, job, load_config, run, run_sweep, summary
 from gradwire_experiments.overrides import apply
 from gradwire_experiments.planning.splitting import split
 from gradwire_experiments.timing.logged import LoggedRun
@@ -79,6 +80,15 @@ def test_a_vit_gets_the_unsplit_weights(tmp_path, stages, schedule):
     assert sum(stage["parameters"] for stage in split) == sum(t.numel() for t in weights(log).values())
 
 
+def test_a_pretrained_vit_trains_its_head_alone(tmp_path):
+    earlier = run(VIT, out=tmp_path / "earlier")
+    model = {"weights": str(earlier.folder), "freeze": True, "head": "linear"}
+    log = run(VIT | {"model": model, "pipeline": {"stages": 2}}, out=tmp_path / "probe")
+    check_against_unsplit(log)
+    assert torch.equal(weights(log)["conv_proj.weight"], weights(earlier)["conv_proj.weight"])
+    assert list(log.tables["train"]["bytes_up"]) == [4 * (8 * 3 + 3)] * 4
+
+
 @pytest.mark.parametrize(
     "pipeline", [{"stages": 2, "schedule": "gpipe"}, {"cuts": ["1.relu", "2.bn2:batch_norm"]}], ids=["2", "3"]
 )
@@ -102,6 +112,12 @@ def test_a_frozen_stage_sends_no_gradients_and_gets_none(tmp_path):
     assert list(train["bytes_between_stages"]) == list(4 * 7 * train["examples"])
     assert not stages["bytes_backward"].any() and set(log.tables["messages"]["stage"]) == {1}
     assert same(weights(log, "best.pt"), weights(log))
+
+
+def test_a_process_keeps_only_its_own_stage():
+    sim = job.prepare(load_config(MLP), SimpleNamespace(rank=1))
+    assert list(sim.dispatcher.state_dict()) == ["3.weight", "3.bias", "5.weight", "5.bias"]
+    assert {parameter.untyped_storage().nbytes() for parameter in sim.split.skeleton.parameters()} == {4}
 
 
 def test_dropout_does_not_depend_on_the_cuts(tmp_path):

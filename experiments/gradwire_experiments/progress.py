@@ -82,7 +82,8 @@ class Display(Warnings):
             yield
 
     def update(self, rows: "Rows") -> None:
-        sim, now = self._sim, time.monotonic() - self._start
+        sim = self._sim
+        now = time.monotonic() - self._start - sim.timer.seconds.get("features", 0.0)
         if "eval" in rows:
             tested = {name: values[0] for name, values in rows["eval"].items()}
             self._tested = f"  test {scores(tested, brief=True)}"

@@ -36,7 +36,9 @@ class Training:
     ) -> None:
         self._config, self._sim, self._out, self._watchdog = config, sim, out, watchdog
         self._transport, staged = job.world(sim), job.as_pipeline(sim)
-        self._checkpoints = Checkpoints(out / "checkpoints", sim, self._transport, staged and staged.stage)
+        self._checkpoints = Checkpoints(
+            out / "checkpoints", sim, self._transport, staged.stage if staged else None
+        )
         self._progress = progress if self._transport.rank == 0 else Progress()
         self._recorder: Recorder | None = None
         self._saved_round, self._saved_at = 0, time.monotonic()

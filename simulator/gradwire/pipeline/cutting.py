@@ -91,7 +91,7 @@ class Cutter:
             if node not in copies:  # a constant or a subgraph, which any stage may have a copy of
                 program = self.traced.program
                 root[node.name] = (
-                    program.constants[self.traced.state[node]].to(device)  # type: ignore[union-attr]
+                    program.constants[self.traced.state[node]].to(device)
                     if node.op == "placeholder"
                     else operator.attrgetter(str(node.target))(program.graph_module)
                 )
@@ -109,11 +109,11 @@ class Cutter:
             )
             copies[node] = graph.call_function(self._target(node), *arguments)
         graph.output(fx.node.map_arg(self._output.args[0] if last else tuple(sent), copy_of))
-        examples = [[self._example(node) for node in nodes] for nodes in (received, sent)]
         return Piece(
             fx.GraphModule(root, graph),
             [self.state[node] for node in own],
-            *examples,
+            [self._example(node) for node in received],
+            [self._example(node) for node in sent],
             self.traced.program.call_spec.out_spec,
         )
 

@@ -37,7 +37,7 @@ def run_pass(
                 (loss,) = forward(number, (part,))
             if loss.requires_grad:
                 with phase("backward"):
-                    loss.backward()  # type: ignore[no-untyped-call]
+                    loss.backward()
         return
 
     sent = piece.sent if line.rank < line.size - 1 else [torch.empty(1, device="meta", requires_grad=True)]

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.accounting import Rows
@@ -88,34 +89,20 @@ class PipelineSimulation(Simulation):
             sim.use(world)
             return sim
         sim.use(world.divided([rank % stages for rank in range(world.size)]))
-        everyone = world if isinstance(world, Distributed) else Distributed.start_over(world, sim.host.device)
+        everyone = Distributed() if dist.is_initialized() else Distributed.start_over(world, sim.host.device)
         everyone.on_waiting = world.on_waiting
         sim.dispatcher.line = everyone.divided([rank // stages for rank in range(world.size)])
         return sim
 
     def step(self) -> Rows:
-        dispatcher, start = self.dispatcher, perf_counter()
-        dispatcher.sent, dispatcher.reported, outcome = dict.fromkeys(dispatcher.sent, 0), [], None
-        try:
-            rows = super().step()
-        except Diverged as error:  # a stage's weights may diverge alone
-            outcome = error
-        except Exception as error:
-            error.add_note(f"Raised in stage {self.stage}, on the job's rank {self.world.rank}.")
-            raise
-        else:
-            met = self.host.meet("the stage's traffic", (*dispatcher.sent.values(), dispatcher.reported))
-            forward, backward, reported = zip(*met, strict=True)
-            own = StageRound(
-                rows, self._clock.record, dispatcher.idle, max(reported), sum(forward), sum(backward)
-            )
-        waiting = perf_counter()
-        stages = dispatcher.line.share("the stages' rounds", outcome or own)
-        for name in ("wait", "round"):
-            self.timer.seconds[name] += perf_counter() - waiting
-        for each in stages:
+        start, own = perf_counter(), self._step_stage()
+        waiting, stages = perf_counter(), []
+        for each in self.dispatcher.line.share("the stages' rounds", own):
             if isinstance(each, Diverged):
                 raise each
+            stages.append(each)
+        for name in ("wait", "round"):
+            self.timer.seconds[name] += perf_counter() - waiting
         rows = merge(stages)
         rows["train"]["modelled_seconds"] = [self._pipeline_clock.seconds(stages)]
         rows["train"]["seconds"] = [perf_counter() - start]
@@ -147,10 +134,27 @@ class PipelineSimulation(Simulation):
         raise ConfigError("cannot be combined with an algorithm that plans its workers' times.", "pipeline")
 
     @property
-    def traffic(self) -> Traffic:  # type: ignore[override]
+    def traffic(self) -> Traffic:
         """Of all the stages together."""
         parts = [probe(self.settings, layout, 0) for layout in self.split.layouts() if layout.size]
         return Traffic(*map(sum, zip(*parts, strict=True)))
+
+    def _step_stage(self) -> StageRound | Diverged:
+        """One stage's weights may diverge alone, and the others must hear of it."""
+        dispatcher = self.dispatcher
+        dispatcher.sent, dispatcher.reported = dict.fromkeys(dispatcher.sent, 0), []
+        try:
+            rows = super().step()
+        except Diverged as error:
+            return error
+        except Exception as error:
+            error.add_note(f"Raised in stage {self.stage}, on the job's rank {self.world.rank}.")
+            raise
+        met = self.host.meet("the stage's traffic", (*dispatcher.sent.values(), dispatcher.reported))
+        forward, backward, reported = zip(*met, strict=True)
+        return StageRound(
+            rows, self._clock.record, dispatcher.idle, max(reported), sum(forward), sum(backward)
+        )
 
     def _trace_all(self) -> None:
         """Trace each size of micro-batch now, so that none fails or takes its time in a round."""

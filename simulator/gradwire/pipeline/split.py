@@ -94,7 +94,7 @@ class Split:
     def piece(self, stage: int, examples: int, training: bool, device: torch.device) -> Piece:
         """A stage's operators for a micro-batch of this size."""
         cutter = self._cutter(examples, training)
-        places = []
+        places: list[int] = []
         for place in self._places:  # this trace may lack operators, as it does dropout's in evaluation
             found = (cutter.traced.find(each.name) for each in self.traced.operators[place:])
             there = next((each for each in found if each is not None), len(cutter.traced.operators))

@@ -176,7 +176,7 @@ class StageDispatcher(Dispatcher):
         if not self._last:
             sent = tuple(v.to(e.dtype).contiguous() for v, e in zip(sent, piece.sent, strict=True))
             self.sent["forward"] += wire.nbytes(sent) * training
-            return sent  # type: ignore[no-any-return]
+            return sent
         outputs, own_targets = tree_unflatten(sent, piece.form), targets[start : start + size].to(self.device)
         outputs = outputs.float() if self._bfloat16 and isinstance(outputs, Tensor) else outputs
         loss = self._loss(outputs, own_targets)

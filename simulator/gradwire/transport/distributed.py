@@ -77,7 +77,9 @@ class Distributed(Transport):
             return super()._divided(teams)
         members = [[rank for rank in range(self.size) if teams[rank] == team] for team in sorted(set(teams))]
         with self.connected():
-            return Distributed(dist.new_subgroups_by_enumeration(members, timeout=_PATIENCE)[0])
+            own, _ = dist.new_subgroups_by_enumeration(members, timeout=_PATIENCE)
+        assert isinstance(own, dist.ProcessGroup)
+        return Distributed(own)
 
     def _all_to_all(self, parts: list[Tensor], sizes: Sequence[int]) -> Tensor:
         received = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
