@@ -38,7 +38,7 @@ def scratch(tmp_path, monkeypatch):
     Path("graph.txt").write_text(pipedream_text(random_case(0, 6, 1)[0]))
 
 
-def command(*arguments, cluster=CLUSTERS / "two.toml"):
+def command(*arguments, cluster=CLUSTERS / "four.toml"):
     result = CliRunner().invoke(app, ["plan", *arguments, "--cluster", str(cluster)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
@@ -170,7 +170,7 @@ def test_plans_and_profiles_are_saved_read_and_drawn():
     [
         ("graph.txt --out graph.txt", "holds something other than a plan"),
         ("graph.txt --depth 3", "--depth: needs a model"),
-        ("graph.txt --replicas 3", "takes 3 devices, and the cluster has 2"),
+        ("graph.txt --replicas 5", "takes 5 devices, and the cluster has 4"),
         ("graph.txt --schedule gpip", 'Did you mean "gpipe"'),
         ("grph.txt", "grph.txt cannot be read"),
         ("resnet15", "Did you mean"),
@@ -187,7 +187,7 @@ def test_bad_options_are_refused(arguments, message):
 
 def test_a_profile_is_planned_without_torch():
     code = "import sys; from gradwire_experiments.cli import app; app(standalone_mode=False); print(*sys.modules)"
-    arguments = ["plan", "graph.txt", "--cluster", CLUSTERS / "two.toml"]
+    arguments = ["plan", "graph.txt", "--cluster", CLUSTERS / "four.toml"]
     done = subprocess.run(
         [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True
     )

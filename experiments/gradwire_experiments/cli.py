@@ -1,12 +1,13 @@
 """The command line."""
 
 import sys
+import warnings
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gradwire.errors import GradwireError
+from gradwire.errors import DataWarning, GradwireError
 from gradwire_experiments import exits
 from gradwire_experiments.commands import (
     calibrate,
@@ -50,6 +51,13 @@ def _gradwire(show: Annotated[bool, typer.Option("--version", help="Print the ve
 
 def main() -> None:
     """Run a command. Errors that are the user's to mend end without a traceback."""
+    usual = warnings.formatwarning
+
+    def formatted(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:
+        about_data = issubclass(category, DataWarning)
+        return f"gradwire: warning: {message}\n" if about_data else usual(message, category, *where, **more)
+
+    warnings.formatwarning = formatted  # type: ignore[assignment]
     try:
         app(prog_name="gradwire")
     except GradwireError as error:

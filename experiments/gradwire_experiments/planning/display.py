@@ -36,18 +36,22 @@ def _size(nbytes: float) -> str:
     return Size.of(nbytes).brief()
 
 
+def _flops(count: float) -> str:
+    return f"{_size(count).removesuffix('B')}FLOP"
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def _model(plan: Plan, flops_per_second: float) -> Iterator[str]:
-    flops = f", {plan.forward_flops / 1e9:,.4g} GFLOP forward" if plan.forward_flops else ""
+    flops = f", {_flops(plan.forward_flops)} forward" if plan.forward_flops else ""
     yield f"{plan.model}: {_count(plan.operators, 'operator')}, {_size(plan.parameter_bytes)} of weights{flops}"
     batch = _count(plan.microbatches, "micro-batch")
     if plan.microbatch_size:
         batch += f" of {_count(plan.microbatch_size, 'example')}"
     yield f"A batch is {batch}{f', on each of {plan.replicas} replicas' * (plan.replicas > 1)}."
-    source = f"measured on {plan.measured}" if plan.measured else f"{flops_per_second / 1e12:,.4g} TFLOP/s"
+    source = f"measured on {plan.measured}" if plan.measured else f"{_flops(flops_per_second)}/s"
     yield f"Times are for one micro-batch. Speed 1 is {'as ' * bool(plan.measured)}{source}."
 
 

@@ -21,6 +21,8 @@ from gradwire_experiments.planning.profiles import Request
 
 def traced(request: Request) -> Traced:
     """The forward pass of one micro-batch, in training mode."""
+    if registry.match("name", request.keys):
+        raise ConfigError("cannot change the model's name, which is the command's argument.", "--set")
     try:
         table = Model.build({**request.keys, "name": request.name})
     except ConfigError as error:
@@ -30,7 +32,10 @@ def traced(request: Request) -> Traced:
     def on(device: str) -> Traced:
         with torch.device(device):
             model: nn.Module = table.create(shape, classes, seed=0)
-        return trace(model.train(), torch.zeros(request.examples, *shape, dtype=dtype, device=device))
+        inputs = torch.zeros(request.examples, *shape, dtype=dtype, device=device)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            model.eval()(inputs)
+        return trace(model.train(), inputs)
 
     try:
         try:
@@ -41,7 +46,7 @@ def traced(request: Request) -> Traced:
         return on("cpu")  # a user's model may need values while it is built, or hold tensors on the CPU
     except ConfigError as error:
         if error.__cause__ is None:
-            raise
+            raise ConfigError(error.problem.replace("data.image_size", "--image-size"), error.key) from None
         inputs = f"The inputs were {str(dtype).removeprefix('torch.')} of shape {(request.examples, *shape)}"
         options = "--batch-size, --input-shape, --image-size or --sequence-length"
         raise ConfigError(f"{error.problem} {inputs}: change that with {options}.", error.key) from error

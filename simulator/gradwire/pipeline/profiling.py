@@ -171,7 +171,7 @@ class _Replay(Portable):
             ):
                 result = self.env[each.node] = self.run_node(each.node)
         except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             problem = f"{each.name} cannot run on the meta device, where shapes must not depend on values"
             raise ConfigError(f"{problem} ({cause}).", "model") from error
         written = [tensor for tensor, before in zip(given, versions, strict=True) if tensor._version > before]
