@@ -57,7 +57,7 @@ def main() -> None:
         about_data = issubclass(category, DataWarning)
         return f"gradwire: warning: {message}\n" if about_data else usual(message, category, *where, **more)
 
-    warnings.formatwarning = formatted  # type: ignore[assignment]
+    warnings.formatwarning = formatted
     try:
         app(prog_name="gradwire")
     except GradwireError as error:

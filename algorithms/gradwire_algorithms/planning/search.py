@@ -166,10 +166,12 @@ def _teams(problem: Problem) -> tuple[list[Team], bool]:
     devices = range(len(hardware))
     if size == 1 or math.comb(len(hardware), size) <= _MOST_TEAMS:
         return list(itertools.combinations(devices, size)), True
-    orders = [list(devices), *(np.argsort(-by, kind="stable") for by in (hardware.speeds, hardware.memories))]
-    orders.append(
-        sorted(devices, key=lambda device: device % (len(hardware) // size))
-    )  # a replica to a machine
+    orders = [
+        list(devices),
+        sorted(devices, key=lambda device: -hardware.speeds[device]),
+        sorted(devices, key=lambda device: -hardware.memories[device]),
+        sorted(devices, key=lambda device: device % (len(hardware) // size)),  # a replica to a machine
+    ]
     starts = range(0, len(hardware) - size + 1, 1 if 4 * len(hardware) <= _MOST_TEAMS else size)
-    teams = [tuple(sorted(map(int, order[start : start + size]))) for order in orders for start in starts]
+    teams = [tuple(sorted(order[start : start + size])) for order in orders for start in starts]
     return list(dict.fromkeys(teams)), False

@@ -106,16 +106,16 @@ def plan(
     found = planner.plan(
         graph, hardware, microbatches=microbatches, replicas=replicas, stages=stages, k=k, **choices
     )
-    if as_json:
-        print(found.json())
-    else:
-        display.show(found, hardware.flops_per_second)
     if out:
         documents.write(out, found.json())
     if plot:
         from gradwire_experiments.planning.picture import draw
 
         draw(found, plot)
+    if as_json:
+        print(found.json())
+    else:
+        display.show(found, hardware.flops_per_second)
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The split of a run that gives a number of stages or a memory limit, and no cluster."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -14,9 +13,6 @@ from gradwire_algorithms.planning.cluster import MOST_DEVICES, Cluster
 from gradwire_algorithms.planning.costs import Hardware, Problem, Schedule
 from gradwire_algorithms.planning.parmesan import fitting, solve
 from gradwire_experiments.planning.plans import Plan, describe
-
-# Keys that would be made up, since nothing is known of the devices.
-_OF_HARDWARE = ("devices", "seconds")
 
 
 def split(
@@ -42,6 +38,4 @@ def split(
         most = min(microbatches if schedule == "1f1b" else MOST_DEVICES, MOST_DEVICES)
         stages = len(fitting(on(most, None)).teams)
     problem = on(stages, stages)
-    plan = describe(graph, problem, solve(problem, k=len(chain)), [str(stage) for stage in range(stages)])
-    known = [{key: own[key] for key in own if not key.endswith(_OF_HARDWARE)} for own in plan.stages]
-    return dataclasses.replace(plan, stages=known)
+    return describe(graph, problem, solve(problem, k=len(chain)), [str(stage) for stage in range(stages)])
