@@ -86,7 +86,7 @@ def _saved_plan(pipeline: Pipeline, batch_size: int) -> Plan | None:
         raise ConfigError(f"is {pipeline.stages}, but the plan has {len(plan.stages)}.", "pipeline.stages")
     if not pipeline.microbatches and plan.microbatches > batch_size:
         problem = f"has {plan.microbatches} micro-batches, but batch_size is only {batch_size}."
-        raise ConfigError(problem, "pipeline.plan")
+        raise ConfigError(f"{problem} Set pipeline.microbatches, or plan again.", "pipeline.plan")
     return plan
 
 

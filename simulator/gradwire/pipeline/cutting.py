@@ -136,14 +136,20 @@ class Cutter:
         made = [node for node in self._nodes if node in self._places]
         return [(node, self._places[node], max(self._uses(node), default=-1)) for node in made]
 
+    @cached_property
+    def _shared(self) -> list[tuple[fx.Node, int, int]]:
+        """The parameters and buffers that have several uses, with the first and the last."""
+        uses = {node: self._uses(node) for node in self.state}
+        return [(node, min(places), max(places)) for node, places in uses.items() if len(places) > 1]
+
     def _is_sound(self, place: int) -> bool:
         """Only tensors of fixed shape travel, each as a copy: so none may be written through another name."""
         live = self._live(place)
         values = [node.meta.get("val") for node in live]
         if not all(isinstance(v, Tensor) and all(type(size) is int for size in v.shape) for v in values):
             return False
-        shared = [node for node in self.state if min(self._uses(node), default=place) < place]
-        bases = [_base(node) for node in live] + [n for n in shared if max(self._uses(n)) >= place]
+        shared = [node for node, first, last in self._shared if first < place <= last]
+        bases = [*map(_base, live), *shared]
         return not any(
             written >= place and base in bases and (bases.count(base) > 1 or base in self.state)
             for base, written in self._writes

@@ -1,9 +1,13 @@
 """A model's forward pass as a list of operators, in the one order that cuts refer to."""
 
 import hashlib
+import io
+import logging
 import operator
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -15,6 +19,7 @@ from gradwire.errors import ConfigError, GradwireError
 
 # Whether these appear depends on strides and sizes, and so on the batch and the device.
 _INCIDENTAL = ("contiguous", "alias", "to")
+_NO_STACKS = "do_not_emit_stack_traces"
 
 
 @dataclass(frozen=True)
@@ -63,9 +68,9 @@ def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
     """Export a model, in the mode that it is in, for inputs of these shapes. It computes and changes nothing."""
     _stay_forkable()
     try:
-        program = torch.export.export(
-            model, (inputs,) if isinstance(inputs, Tensor) else tuple(inputs), strict=False
-        )
+        with _quietly():
+            arguments = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
+            program = torch.export.export(model, arguments, strict=False)
     except GradwireError:
         raise
     except Exception as error:
@@ -76,6 +81,22 @@ def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
             "model",
         ) from error
     return Traced(program, tuple(_operators(program.graph)))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A failed export prints its traceback and its graph. Noting each operator's stack doubles the time."""
+    from torch.fx import config
+
+    level, stacks = logging.root.manager.disable, getattr(config, _NO_STACKS, False)
+    logging.disable(logging.CRITICAL)
+    setattr(config, _NO_STACKS, True)
+    try:
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+        setattr(config, _NO_STACKS, stacks)
 
 
 @cache
