@@ -1,6 +1,7 @@
 """The fast paths against plain PyTorch in float64."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwire import Dispatcher, Settings, Simulation, Timer, fast
 from gradwire.data import Source
-from gradwire.fast import winograd
+from gradwire.fast.convolution import Convolution
 from gradwire.fast.rewrites import Rewrites
 from gradwire.plugins import Attack
 
@@ -28,22 +29,86 @@ def assert_near(ours, exact, tolerance=2e-6):
     assert (ours - exact).norm() <= tolerance * exact.norm()
 
 
+@pytest.mark.parametrize("density", [1, 0.1])
 @pytest.mark.parametrize("padding", [0, 1])
 @pytest.mark.parametrize(
     ("images", "inputs", "outputs", "height", "width"),
-    [(1, 16, 16, 3, 3), (3, 16, 48, 7, 4), (2, 32, 16, 5, 9), (32, 16, 16, 32, 32)],
+    [(1, 16, 16, 3, 3), (3, 16, 48, 7, 4), (2, 48, 80, 5, 9), (32, 16, 16, 32, 32)],
 )
-def test_winograd_is_the_convolution(images, inputs, outputs, height, width, padding):
+def test_the_faster_convolutions_are_the_convolution(
+    images, inputs, outputs, height, width, padding, density
+):
     x = torch.randn(images, inputs, height, width).relu().contiguous(memory_format=torch.channels_last)
     ours = [t.requires_grad_() for t in (x, torch.randn(outputs, inputs, 3, 3), torch.randn(outputs))]
     exact = [t.detach().double().requires_grad_() for t in ours]
-    y, truth = winograd.Convolution.apply(*ours, padding), F.conv2d(*exact, padding=padding)
-    g = torch.randn(y.shape)
+    y, truth = Convolution.apply(padding, *ours), F.conv2d(*exact, padding=padding)
+    g = torch.randn(y.shape) * (torch.rand(y.shape) < density)
     assert_near(y, truth)
     for a, b in zip(
         torch.autograd.grad(y, ours, g), torch.autograd.grad(truth, exact, g.double()), strict=True
     ):
         assert_near(a, b)
+
+
+def test_a_bfloat16_convolution_rounds_as_pytorchs_does():
+    layer, results = nn.Conv2d(16, 32, 3), []
+    x = torch.randn(4, 16, 20, 20).contiguous(memory_format=torch.channels_last).requires_grad_()
+    g = torch.randn(4, 32, 18, 18) * (torch.rand(4, 32, 18, 18) < 0.1)
+    for mode in (Rewrites(), nullcontext()):
+        with mode, torch.autocast("cpu", torch.bfloat16):
+            y = layer(x)
+        results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], g.bfloat16())])
+    for ours, plain in zip(*results, strict=True):
+        assert ours.dtype == plain.dtype
+        assert_near(ours.float(), plain.float(), 5e-3)
+
+
+def reads_both(y):
+    return y.relu() + y.square()
+
+
+def watches_the_gradient(y):
+    y.register_hook(lambda g: 2 * g)
+    return y.relu()
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        torch.tanh,
+        F.relu,
+        nn.ReLU(inplace=True),
+        lambda y: y.mul_(-2).relu(),
+        reads_both,
+        watches_the_gradient,
+    ],
+)
+@pytest.mark.parametrize(
+    ("shape", "offset"), [((9, 16, 31, 33), 0), ((3, 48, 31, 33), 1000), ((40, 528, 3, 3), 0)]
+)
+def test_the_faster_batchnorm_is_batchnorm(after, shape, offset):
+    layer = nn.BatchNorm2d(shape[1])
+    nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
+    exact, g = copy.deepcopy(layer).double(), torch.randn(shape)
+    x = (torch.randn(shape) + offset).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with Rewrites():
+        y = layer(x)
+        assert y.grad_fn.name() == "NormaliseBackward"
+        z = after(y)
+    truth = after(exact(x.double()))
+    g[(z > 0) != (truth > 0)] = 0  # rounding may put an entry on either side of the kink
+    tolerance = 1e-4 if offset else 2e-6
+    assert_near(z, truth, tolerance)
+    for ours, expected in zip(layer.buffers(), exact.buffers(), strict=True):
+        assert_near(ours.double(), expected.double())
+    for again in (False, True):
+        ours = torch.autograd.grad(z, [x, *layer.parameters()], g, retain_graph=True, create_graph=again)
+        expected = torch.autograd.grad(truth, [x, *exact.parameters()], g.double(), create_graph=True)
+        for a, b in zip(ours, expected, strict=True):
+            assert_near(a, b, tolerance)
+    assert_near(
+        *(torch.autograd.grad(found[0].square().sum(), x)[0] for found in (ours, expected)), 50 * tolerance
+    )
 
 
 @pytest.mark.parametrize(("rows", "outputs", "width"), [(1, 1, 1), (7, 3, 37), (10, 34, 4115), (16, 17, 16)])
@@ -111,7 +176,7 @@ def test_the_rewrites_apply_to_a_users_model():
         nodes += below
     names = {name for name, _ in edges}
     assert "_LinearBackward" in names and ("ThresholdBackward0", "MaxPool2DWithIndicesBackward0") in edges
-    assert ("ConvolutionBackward" in names) == (torch.backends.cpu.get_cpu_capability() == "AVX512")
+    assert ("ConvolutionBackward" in names) == (torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"))
 
 
 def test_a_linear_layer_gives_autocasts_dtype():

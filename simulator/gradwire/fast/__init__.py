@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 from gradwire.timer import paused
 
 if TYPE_CHECKING:
+    from gradwire.fast import batchnorm_loops as batchnorm_loops
     from gradwire.fast import perceptron_steps as perceptron_steps
     from gradwire.fast import products as products
+    from gradwire.fast import sparse_loops as sparse_loops
     from gradwire.fast import winograd_loops as winograd_loops
 else:
 
     def __getattr__(name: str) -> object:
         """The modules of compiled loops import numba, so they wait until they are first used."""
-        if name not in ("perceptron_steps", "products", "winograd_loops"):
+        if name not in ("batchnorm_loops", "perceptron_steps", "products", "sparse_loops", "winograd_loops"):
             raise AttributeError(name)
         with paused():
             return importlib.import_module(f"{__name__}.{name}")

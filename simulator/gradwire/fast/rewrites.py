@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gradwire import fast
-from gradwire.fast import winograd
+from gradwire.fast import batchnorm, convolution
 
 _MOST_ROWS = 16  # in a batch: with more, a BLAS makes up for its copy of the weights
 _FEWEST_WEIGHTS = 2**16  # smaller layers are not worth loading the compiler for
@@ -35,6 +35,7 @@ class Rewrites(TorchFunctionMode):
         self._rules: dict[Any, Callable[..., Tensor | None]] = {
             **dict.fromkeys((F.relu, torch.relu, Tensor.relu), self._relu),
             **dict.fromkeys((F.max_pool2d, torch.max_pool2d), self._max_pool),
+            F.batch_norm: _batch_norm,
             F.conv2d: _convolution,
             F.dropout: _dropout,
             F.linear: self._linear,
@@ -64,9 +65,10 @@ class Rewrites(TorchFunctionMode):
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def _relu(self, x: Tensor, inplace: bool = False) -> Tensor | None:
+        fused = batchnorm.rectified(x, inplace)
         if inplace:
-            return None
-        y = x.relu()
+            return fused
+        y = x.relu() if fused is None else fused
         self._rectified = (x, y)
         return y
 
@@ -116,6 +118,25 @@ class _Linear(torch.autograd.Function):
         return of_x, of_weight, None
 
 
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    vectors = (weight, bias, running_mean, running_var)
+    if not (training and torch.get_num_threads() == 1 and all(map(_is_plain, vectors)) and eps > 0):
+        return None
+    if not batchnorm.suits(x, vectors):
+        return None
+    y: Tensor = batchnorm.Normalise.apply(x, weight, bias, (running_mean, running_var), momentum, eps)
+    return y
+
+
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -128,13 +149,17 @@ def _convolution(
     margin = _MARGINS.get(tuple(padding) if isinstance(padding, list) else padding)
     if margin is None or groups != 1 or stride not in (1, (1, 1)) or dilation not in (1, (1, 1)):
         return None
-    if torch.is_autocast_enabled("cpu") or torch.get_num_threads() > 1 or not _is_plain(weight):
+    if torch.get_num_threads() > 1 or not (_is_plain(weight) and convolution.suits(x, weight, margin)):
         return None
-    if bias is not None and not (
-        _is_plain(bias) and bias.shape == weight.shape[:1] and bias.dtype == x.dtype
-    ):
+    if bias is not None and not (_is_plain(bias) and bias.shape == weight.shape[:1]):
         return None
-    return winograd.Convolution.apply(x, weight, bias, margin) if winograd.suits(x, weight, margin) else None
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    if torch.is_autocast_enabled("cpu") and all(t.dtype in (torch.float32, torch.bfloat16) for t in tensors):
+        tensors = [tensor.to(torch.get_autocast_dtype("cpu")) for tensor in tensors]
+    if {tensor.dtype for tensor in tensors} not in ({torch.float32}, {torch.bfloat16}):
+        return None
+    y: Tensor = convolution.Convolution.apply(margin, *tensors)
+    return y
 
 
 def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Vectors of 16 floats for numba's loops, and blocks of 16 such vectors that stay in registers.
+"""Vectors of 16 floats for numba's loops, and products of blocks of 16 such vectors.
 
 LLVM maps them onto whatever registers the processor has. An index counts floats from the start of a
 contiguous array of any shape, and is not checked.
@@ -6,30 +6,31 @@ contiguous array of any shape, and is not checked.
 
 import operator
 from collections.abc import Callable
+from itertools import accumulate, chain
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES, HALF = 16, 8
+LANES, BLOCK = 16, 16 * 16
+WIDE = bool(binding.get_host_cpu_features().get("avx512f"))  # 32 registers that each hold a vector
 
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
-_BLOCK = ir.ArrayType(_VECTOR, LANES)
 
 
 class _Registers(types.Type):
-    """The type of a vector, or of a block."""
+    """The type of a vector."""
 
 
-Vector, Block = _Registers("gradwire.Vector"), _Registers("gradwire.Block")
+Vector = _Registers("gradwire.Vector")
 
 
 @register_model(_Registers)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _Registers) -> None:
-        super().__init__(manager, kind, _VECTOR if kind == Vector else _BLOCK)  # type: ignore[no-untyped-call]
+        super().__init__(manager, kind, _VECTOR)  # type: ignore[no-untyped-call]
 
 
 def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -84,10 +85,26 @@ def load(builder: Any, array: Any, index: Any) -> Any:
     return builder.load(_at(builder, array, index), align=4)
 
 
+@_operation(Vector)
+def load_if(builder: Any, array: Any, index: Any, wanted: Any) -> Any:
+    """load_if(array, index, wanted): zeros unless it is wanted. It does not branch."""
+    zeros = cgutils.global_constant(builder, "zeros", _VECTOR(None))
+    return builder.load(builder.select(wanted, _at(builder, array, index), zeros), align=4)
+
+
 @_operation(types.none)
 def store(builder: Any, array: Any, index: Any, vector: Any) -> None:
     """store(array, index, vector)."""
     builder.store(vector, _at(builder, array, index), align=4)
+
+
+@_operation(types.none)
+def prefetch(builder: Any, array: Any, index: Any) -> None:
+    """prefetch(array, index): into the second cache. The index may be out of range."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    address = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
+    builder.call(function, [address, _INDEX(0), _INDEX(2), _INDEX(1)])
 
 
 @_operation(Vector)
@@ -105,45 +122,87 @@ def lane_sum(builder: Any, vector: Any) -> Any:
     return builder.extract_element(vector, _INDEX(0))
 
 
-@_operation(Block)
-def block_of(builder: Any, vector: Any) -> Any:
-    """block_of(vector): the vector in every row."""
-    return cgutils.pack_array(builder, [vector] * LANES)
+@_operation(Vector)
+def where_positive(builder: Any, test: Any, vector: Any) -> Any:
+    """where_positive(test, vector): zero in the lanes where the test is zero or less."""
+    return builder.select(builder.fcmp_ordered("<=", test, _VECTOR(None)), _VECTOR(None), vector)
 
 
-@_operation(Block)
-def add_outer(builder: Any, block: Any, array: Any, index: Any, stride: Any, vector: Any) -> Any:
-    """add_outer(block, array, index, stride, vector): row r gains array[index + r stride] times the vector."""
-    rows, start = [], builder.gep(array, [index])
-    for r, row in enumerate(cgutils.unpack_tuple(builder, block)):
-        factor = builder.load(builder.gep(start, [builder.mul(stride, stride.type(r))]))
-        rows.append(_fused(builder, _splat(builder, factor), vector, row))
-    return cgutils.pack_array(builder, rows)
+@_operation(types.int64)
+def nonzero_lanes(builder: Any, vector: Any) -> Any:
+    """nonzero_lanes(vector): an integer with a bit for each lane that is not zero."""
+    flags = builder.fcmp_unordered("!=", vector, _VECTOR(None))
+    return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), ir.IntType(64))
 
 
-@_operation(Block)
-def add_outer_halves(
-    builder: Any, block: Any, array: Any, index: Any, stride: Any, first: Any, second: Any
-) -> Any:
-    """Like `add_outer` for 8 entries of the array, times one vector in rows 0 to 7 and another in the rest.
-
-    It loads 10 values for 16 products, not 17.
-    """
-    rows, start = cgutils.unpack_tuple(builder, block), builder.gep(array, [index])
-    for r in range(HALF):
-        factor = _splat(builder, builder.load(builder.gep(start, [builder.mul(stride, stride.type(r))])))
-        rows[r] = _fused(builder, factor, first, rows[r])
-        rows[HALF + r] = _fused(builder, factor, second, rows[HALF + r])
-    return cgutils.pack_array(builder, rows)
+@_operation(types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    """lowest_bit(bits): its position."""
+    return builder.cttz(bits, ir.IntType(1)(1))
 
 
-@_operation(types.none)
-def store_block(builder: Any, array: Any, index: Any, other: Any, block: Any, adding: Any) -> None:
-    """store_block(array, index, other, block, adding): rows 0 to 7 from `index` on, and the rest from `other`."""
-    for r, row in enumerate(cgutils.unpack_tuple(builder, block)):
-        place = _at(builder, array, builder.add(index if r < HALF else other, index.type(r % HALF * LANES)))
-        total = builder.fadd(builder.load(place, align=4), row)
-        builder.store(builder.select(adding, total, row), place, align=4)
+def _block_product(transposed: bool) -> Any:
+    def emit(builder: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, n: Any, m: Any) -> None:
+        """Of blocks that lie end to end from these indices, with j below m and i below n:
+
+        `multiply` sets C[j] = Σ A[i] B[j n + i], and `add_transposed` adds A[i]ᵀ B[j] to C[j n + i].
+        """
+        size, whole = n.type(BLOCK), m.type(0)
+
+        def block(array: Any, at: Any, index: Any) -> Any:
+            return builder.gep(array, [builder.add(at, builder.mul(index, size))])
+
+        def columns(first: Any, width: int, heights: tuple[int, ...]) -> None:
+            js = [builder.add(first, first.type(j)) for j in range(width)]
+            for rows in map(range, accumulate(heights, initial=0), accumulate(heights)):
+                sums = [[cgutils.alloca_once(builder, _VECTOR) for _ in js] for _ in rows]
+                for place in chain(*sums):
+                    builder.store(_VECTOR(None), place)
+                with cgutils.for_range(builder, n) as loop:
+                    pairs = [builder.add(builder.mul(j, n), loop.index) for j in js]
+                    right = [block(b, b_at, j) for j in (js if transposed else pairs)]
+                    totals = [[_VECTOR(None) if transposed else builder.load(p) for p in row] for row in sums]
+                    _unrolled(builder, totals, block(a, a_at, loop.index), right, rows, transposed)
+                    if transposed:
+                        _write(builder, [block(c, c_at, pair) for pair in pairs], rows, totals, True)
+                    else:
+                        for place, total in zip(chain(*sums), chain(*totals), strict=True):
+                            builder.store(total, place)
+                if not transposed:
+                    totals = [[builder.load(place) for place in row] for row in sums]
+                    _write(builder, [block(c, c_at, j) for j in js], rows, totals, False)
+
+        # As many sums as the registers hold. The order of the additions is the same in any case.
+        if WIDE:
+            whole = builder.and_(m, m.type(-2))
+            with cgutils.for_range_slice(builder, m.type(0), whole, m.type(2)) as (first, _):
+                columns(first, 2, (8, 8))
+        with cgutils.for_range_slice(builder, whole, m, m.type(1)) as (first, _):
+            columns(first, 1, (16,) if WIDE else (6, 5, 5))
+
+    emit.__name__ = "add_transposed" if transposed else "multiply"
+    return _operation(types.none)(emit)
+
+
+def _unrolled(builder: Any, totals: Any, left: Any, right: Any, rows: range, transposed: bool) -> None:
+    """Add some rows of the products of one block with others. Every address is a pointer and a constant."""
+    for k in range(LANES):
+        vectors = [builder.load(_at(builder, each, _INDEX(k * LANES)), align=4) for each in right]
+        for row, sums in zip(rows, totals, strict=True):
+            entry = _INDEX(k * LANES + row if transposed else row * LANES + k)
+            factor = _splat(builder, builder.load(builder.gep(left, [entry])))
+            sums[:] = [_fused(builder, factor, *pair) for pair in zip(vectors, sums, strict=True)]
+
+
+def _write(builder: Any, blocks: Any, rows: range, totals: Any, adding: bool) -> None:
+    for row, sums in zip(rows, totals, strict=True):
+        for each, total in zip(blocks, sums, strict=True):
+            place = _at(builder, each, _INDEX(row * LANES))
+            total = builder.fadd(builder.load(place, align=4), total) if adding else total
+            builder.store(total, place, align=4)
+
+
+multiply, add_transposed = _block_product(False), _block_product(True)
 
 
 def _define_operator(function: Any, instruction: str) -> None:
@@ -155,3 +214,4 @@ def _define_operator(function: Any, instruction: str) -> None:
 
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
