@@ -100,7 +100,7 @@ def test_the_faster_batchnorm_is_batchnorm(after, shape, offset):
     tolerance = 1e-4 if offset else 2e-6
     assert_near(z, truth, tolerance)
     for ours, expected in zip(layer.buffers(), exact.buffers(), strict=True):
-        assert_near(ours.double(), expected.double())
+        torch.testing.assert_close(ours.double(), expected.double(), rtol=2e-6, atol=1e-7)
     for again in (False, True):
         ours = torch.autograd.grad(z, [x, *layer.parameters()], g, retain_graph=True, create_graph=again)
         expected = torch.autograd.grad(truth, [x, *exact.parameters()], g.double(), create_graph=True)

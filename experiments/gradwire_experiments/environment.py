@@ -36,7 +36,7 @@ def describe(sim: Simulation, table: Mapping[str, Any]) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "device": device.type,
+        "device": "xla" if sim.dispatcher.xla else device.type,
         "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": sim.settings.threads,

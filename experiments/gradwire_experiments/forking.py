@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from gradwire import xla
 from gradwire.errors import ConfigError, GradwireError, TransportError
 from gradwire.simulation import Simulation
 from gradwire.transport import Distributed, Transport
@@ -35,7 +36,7 @@ def can_fork(sim: Simulation) -> bool:
 
 
 def count(sim: Simulation, asked: int | None) -> int:
-    """The processes to start: as many as asked for, or else one for each core if the rounds are long enough."""
+    """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
     fewest, cohort = job.fewest_processes(sim), sim.settings.cohort_size
     if (asked or fewest) > 1 and not can_fork(sim):
         problem = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
@@ -45,6 +46,8 @@ def count(sim: Simulation, asked: int | None) -> int:
     if asked is not None:
         job.check_processes(sim, asked)
         return asked
+    if sim.dispatcher.xla:
+        return max(min(xla.chips(), cohort), 1) if can_fork(sim) else 1
     steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.shards.size(0))
     flops = cohort * steps * (_BATCH_FLOPS + size * sim.profile.training_flops)
     if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from gradwire.data import Data
-from gradwire.devices import find_device, tuned
+from gradwire.devices import tuned
 from gradwire.errors import ConfigError
 from gradwire.models.zoo import check_inputs
 from gradwire.optimizers import PlainSGD
 from gradwire.pipeline.settings import Pipeline
 from gradwire.pipeline.simulation import PipelineSimulation
 from gradwire.pipeline.split import Split
+from gradwire.xla import is_xla
 from gradwire_experiments.config import Config
 from gradwire_experiments.planning import splitting
 from gradwire_experiments.planning.plans import Plan, read_plan
@@ -23,7 +24,7 @@ _AGGREGATION_VECTORS = 3  # a float64 total, and the estimate
 
 def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options: Any) -> PipelineSimulation:
     """The stage that this rank runs."""
-    if find_device(config.device).type not in ("cpu", "cuda"):
+    if is_xla(config.device):
         raise ConfigError("runs on the CPU and on CUDA only.", "pipeline")
     saved = _saved_plan(pipeline, config.batch_size)
     stages = pipeline.stages or len(pipeline.cuts or ()) + 1

@@ -8,10 +8,16 @@ from contextlib import contextmanager
 import torch
 
 from gradwire.errors import ConfigError
+from gradwire.xla import is_xla
 
 
 def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
-    """The device that `name` means. `auto` is CUDA if there is any; a machine's ranks take its GPUs in turn."""
+    """The device that `name` means. `auto` is CUDA if there is any; a machine's ranks take its GPUs in turn.
+
+    It is where the weights and plugins' tensors are, which for `xla` is the CPU.
+    """
+    if is_xla(name):
+        name = "cpu"
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -19,7 +25,7 @@ def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise ConfigError(f'cannot be "{name}". Choose from: auto, cpu, cuda, cuda:N.', "device")
+        raise ConfigError(f'cannot be "{name}". Choose from: auto, cpu, cuda, cuda:N, xla.', "device")
     if device.type == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()

@@ -30,6 +30,7 @@ from gradwire.sync_batchnorm import SyncBatchNorm
 from gradwire.timer import Timer
 from gradwire.transfer.freezing import frozen_head
 from gradwire.transport import Transport, connect
+from gradwire.xla import XLA, is_xla
 
 Precision = Literal["float32", "bfloat16"]
 
@@ -50,6 +51,7 @@ class Dispatcher:
     """
 
     sync_batchnorm: SyncBatchNorm | None = None
+    xla: XLA | None = None
     head: nn.Module | None = None  # runs in place of `model` while `data` holds a frozen backbone's features
 
     def __init__(
@@ -80,7 +82,11 @@ class Dispatcher:
         self._loss = checked_loss(loss) if loss else cross_entropy
         self._bfloat16 = convert("precision", Precision, precision) == "bfloat16"
         self._epoch = itertools.count()
-        self._rewrites = Rewrites() if rewrite and self.device.type == "cpu" else None
+        if is_xla(device):
+            self.xla = XLA(
+                lambda: started.local_rank if started else self.transport.rank, timer, self._bfloat16
+            )
+        self._rewrites = Rewrites() if rewrite and self.device.type == "cpu" and not self.xla else None
         self._classifies = loss is None and metrics is None and data.train.labels.ndim == 1
 
         if not isinstance(model, nn.Module):
@@ -89,6 +95,8 @@ class Dispatcher:
             model = table.create(data.input_shape, data.classes, seed)
             sync_batchnorm |= table.sync_batchnorm
         assert isinstance(model, nn.Module)
+        if sync_batchnorm and self.xla:
+            raise ConfigError('does not work on "xla", where a step is one graph.', "model.sync_batchnorm")
         if sync_batchnorm:
             self.sync_batchnorm = SyncBatchNorm(lambda: self.transport, timer)
         self.model = model.to(self.device, torch.float32)
@@ -107,6 +115,11 @@ class Dispatcher:
         """Lay out the parameters that require gradients. Call it again after freezing or unfreezing any."""
         self.flat = FlatModel(self.model, self.device, personal_names(self.model, personal))
         self.parameters, self.parameter_names = self.flat.parameters, self.flat.trainable.layout.names
+
+    @property
+    def network(self) -> nn.Module:
+        """What the batches go through."""
+        return self.model if self.head is None else self.head
 
     @property
     def test_batch(self) -> int:
@@ -208,7 +221,8 @@ class Dispatcher:
                 with self.timer("evaluation"):
                     self.rekey("evaluation", int(indices[0]))
                     inputs, targets = examples.batch(indices)
-                    scores.append(self.evaluate_predictions(self._outputs(inputs), targets.to(self.device)))
+                    outputs = self.xla.outputs(self.network, inputs) if self.xla else self._outputs(inputs)
+                    scores.append(self.evaluate_predictions(outputs, targets.to(self.device)))
         return scores
 
     def rekey(self, *key: Key) -> None:
@@ -245,7 +259,7 @@ class Dispatcher:
         return self.data.train.batch(np.arange(min(2, len(self.data.train))))[0]
 
     def _outputs(self, inputs: Tensor) -> Tensor:
-        inputs, model = inputs.to(self.device), self.model if self.head is None else self.head
+        inputs, model = inputs.to(self.device), self.network
         if inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=self._memory_format)
         if not self._bfloat16:
@@ -256,16 +270,19 @@ class Dispatcher:
         return outputs.float() if isinstance(outputs, Tensor) else outputs
 
     def _forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
-        with self.timer("batch.forward"):
-            try:
-                with self._rewrites or nullcontext(), self.sync_batchnorm or nullcontext():
-                    outputs = self._outputs(batch[0])
-            except ValueError as error:
-                if "more than 1 value per channel" not in str(error):
-                    raise
-                raise ConfigError(_LONE_EXAMPLE, "model") from None
-            targets = batch[1].to(self.device)
-            loss = self._loss(outputs, targets)
+        inputs, targets = batch[0], batch[1].to(self.device)
+        try:
+            if self.xla:
+                loss, outputs = self.xla.step(self.network, inputs, targets, self._loss)
+            else:
+                with self.timer("batch.forward"):
+                    with self._rewrites or nullcontext(), self.sync_batchnorm or nullcontext():
+                        outputs = self._outputs(inputs)
+                    loss = self._loss(outputs, targets)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ConfigError(_LONE_EXAMPLE, "model") from None
         with self.timer("batch.evaluate"):
             return loss, self._report(loss, outputs, targets)
 

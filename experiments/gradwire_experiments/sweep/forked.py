@@ -16,6 +16,7 @@ from gradwire.devices import find_device
 from gradwire.errors import GradwireError
 from gradwire.storage import files
 from gradwire.transport import Alone, Transport
+from gradwire.xla import is_xla
 from gradwire_experiments import exits, forking, sentinel
 from gradwire_experiments.config import Config, load_config
 from gradwire_experiments.job import prepare
@@ -31,7 +32,9 @@ TICK_SECONDS = 0.1
 
 def possible(configs: list[Config]) -> bool:
     """As `forking.can_fork`, for runs that are not set up yet."""
-    on_cpu = all(find_device(name).type == "cpu" for name in {config.device for config in configs})
+    on_cpu = all(
+        find_device(name).type == "cpu" and not is_xla(name) for name in {config.device for config in configs}
+    )
     return sys.platform == "linux" and on_cpu and all(config.threads == 1 for config in configs)
 
 
