@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ def network():
     )
 
 
-def beside_the_whole_batch(weighted, offset=0.0, sync=True, **settings):
+def beside_the_whole_batch(weighted, offset=0.0, sync=True, device="cpu", **settings):
     """The largest error in the state after three rounds, and the last round's rows."""
     transport, rng = connect(), np.random.default_rng(0)
     clients = np.repeat(np.arange(transport.size), SIZES[: transport.size] if sync else 4)
@@ -50,8 +51,8 @@ def beside_the_whole_batch(weighted, offset=0.0, sync=True, **settings):
     data = Data(Arrays(inputs, labels), Arrays(inputs, labels), 3, (2, 4, 4), clients=clients)
     model = network()
     whole = copy.deepcopy(model).double()
-    task = Dispatcher("cpu", Timer(), model, data, transport=transport, sync_batchnorm=sync)
-    settings = Settings(workers=transport.size, algorithm=Descent(weighted), device="cpu", **settings)
+    task = Dispatcher(device, Timer(), model, data, transport=transport, sync_batchnorm=sync)
+    settings = Settings(workers=transport.size, algorithm=Descent(weighted), device=device, **settings)
     sim, optimizer = (
         Simulation(task, data, settings, partition="natural"),
         torch.optim.SGD(whole.parameters(), 0.1),
@@ -67,13 +68,14 @@ def beside_the_whole_batch(weighted, offset=0.0, sync=True, **settings):
     return max(float(((ours[k] - v).abs() / v.abs().clamp(min=1)).max()) for k, v in theirs.items()), rows
 
 
-def facts():
-    error, rows = beside_the_whole_batch(weighted=True)
-    star = beside_the_whole_batch(True, aggregator="topk", network={"topology": "star"})[1]
+def facts(device="cpu"):
+    beside = partial(beside_the_whole_batch, device=device)
+    error, rows = beside(weighted=True)
+    star = beside(True, aggregator="topk", network={"topology": "star"})[1]
     return {
-        "errors": [error, beside_the_whole_batch(weighted=False)[0]],
-        "error_far_from_zero": beside_the_whole_batch(True, offset=3000.0)[0],
-        "error_unsynchronised": beside_the_whole_batch(True, sync=False)[0],
+        "errors": [error, beside(weighted=False)[0]],
+        "error_far_from_zero": beside(True, offset=3000.0)[0],
+        "error_unsynchronised": beside(True, sync=False)[0],
         "bytes": [rows["train"]["bytes_up"][0], rows["train"]["bytes_down"][0]],
         "bytes_down_on_a_star": star["train"]["bytes_down"][0],
     }

@@ -23,6 +23,7 @@ from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
 CLIENTS = 1000
+DEVICE = os.environ.get("PFL_PYTORCH_DEVICE", "cpu")
 
 
 class Network(nn.Sequential):
@@ -72,8 +73,8 @@ class Marks(TrainingProcessCallback):  # type: ignore[misc]
 def read(path: str, split: str) -> tuple[Tensor, Tensor]:
     """Normalised images, channels last in memory, and their labels."""
     with np.load(path) as file:
-        pixels, labels = (torch.from_numpy(file[f"{axis}_{split}"]) for axis in "xy")
-    mean, deviation = 255 * torch.tensor([[0.4914, 0.4822, 0.4465], [0.247, 0.243, 0.261]])
+        pixels, labels = (torch.from_numpy(file[f"{axis}_{split}"]).to(DEVICE) for axis in "xy")
+    mean, deviation = 255 * torch.tensor([[0.4914, 0.4822, 0.4465], [0.247, 0.243, 0.261]], device=DEVICE)
     return pixels.float().sub_(mean).div_(deviation).permute(0, 3, 1, 2), labels.long()
 
 
@@ -81,7 +82,7 @@ def main(path: str, name: str, cohort: int, rounds: int, seed: int) -> None:
     rank = int(os.environ.get("PFL_WORKER_RANK", 0))
     np.random.seed(seed)
     torch.manual_seed(seed)
-    network, marks, (images, labels) = Network(name), Marks(), read(path, "train")
+    network, marks, (images, labels) = Network(name).to(DEVICE), Marks(), read(path, "train")
     torch.manual_seed(1000 * seed + rank + 1)  # for dropout
     shards = list(zip(images.chunk(CLIENTS), labels.chunk(CLIENTS), strict=True))
     clients = FederatedDataset(

@@ -1,6 +1,6 @@
 """gradwire beside pfl-research and DDP, in alternating runs. docs/performance.md defines the workloads.
 
-python experiments/benchmarks/peers.py CIFAR10.npz --pfl-python PYTHON [F T D compressed accuracy]
+python experiments/benchmarks/peers.py CIFAR10.npz --pfl-python PYTHON [F T D compressed accuracy gpu]
 """
 
 import argparse
@@ -25,7 +25,14 @@ Runner = Callable[..., Result]
 
 
 def pfl(
-    python: str, data: str, model: str, cohort: int, rounds: int, seed: int = 0, memory: bool = False
+    python: str,
+    data: str,
+    model: str,
+    cohort: int,
+    rounds: int,
+    seed: int = 0,
+    memory: bool = False,
+    gpu: bool = False,
 ) -> Result:
     with socket.create_server(("127.0.0.1", 0)) as free:
         addresses = ",".join([f"127.0.0.1:{free.getsockname()[1]}"] * limits.cores())
@@ -33,13 +40,15 @@ def pfl(
         {"PFL_WORKER_RANK": str(rank), "PFL_WORKER_ADDRESSES": addresses, "PFL_PYTORCH_DEVICE": "cpu"}
         for rank in range(limits.cores())
     ]
+    ranks = [{"PFL_PYTORCH_DEVICE": "cuda"}] if gpu else ranks
     return measuring.peer([python, HERE / "peer_pfl.py", data, model, cohort, rounds, seed], ranks, memory)
 
 
 def ours(data: str, recipe: str, *keys: str, memory: bool = False) -> Result:
     common = ["data.name=npz", f"data.path={data}", "device=cpu", "eval_every=0", "checkpoint_every=0"]
     augment = f"data.augment={recipe != 'cifar10-fedavg'}"
-    return measuring.gradwire([recipe, *common, augment, *keys, "--procs", limits.cores()], memory)
+    processes = 1 if "device=cuda" in keys else limits.cores()
+    return measuring.gradwire([recipe, *common, augment, *keys, "--procs", processes], memory)
 
 
 def compare(baseline: tuple[str, Runner], others: dict[str, Runner], repeats: int) -> dict[str, list[Result]]:
@@ -114,6 +123,13 @@ def main() -> None:
             f"D, {name} with ef": partial(synchronous, f"aggregator.name={name}", feedback) for name in names
         }
         compare(("D, dense", synchronous), runs, repeats)
+    if "gpu" in options.workloads:
+        alone = partial(federated, "rounds=12", "device=cuda")
+        runs = {
+            "F on a GPU, gradwire": alone,
+            "The same, 50 workers at once": partial(alone, "workers_at_once=50"),
+        }
+        compare(("F on a GPU, pfl", partial(theirs, "cnn", 50, 12, gpu=True)), runs, repeats)
     if "accuracy" in options.workloads:
         for seed in range(repeats):
             pair = theirs("cnn", 50, 100, seed), federated("rounds=100", "eval_every=100", f"seed={seed}")

@@ -26,6 +26,8 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
     """The stage that this rank runs."""
     if is_xla(config.device):
         raise ConfigError("runs on the CPU and on CUDA only.", "pipeline")
+    if config.workers_at_once > 1:
+        raise ConfigError("does not work in a pipeline. Leave it out.", "workers_at_once")
     saved = _saved_plan(pipeline, config.batch_size)
     stages = pipeline.stages or len(pipeline.cuts or ()) + 1
     usual = saved.microbatches if saved else min(max(_USUAL_MICROBATCHES, stages), config.batch_size)

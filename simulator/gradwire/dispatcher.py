@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,7 +79,7 @@ class Dispatcher:
         if loss is None and data.classes is None:
             raise ConfigError('the targets are not class labels, so name a loss: "file.py:function".', "loss")
         self.loss_name = "loss" if loss else "cross_entropy_loss"
-        self._loss = checked_loss(loss) if loss else cross_entropy
+        self.loss = checked_loss(loss) if loss else cross_entropy
         self._bfloat16 = convert("precision", Precision, precision) == "bfloat16"
         self._epoch = itertools.count()
         if is_xla(device):
@@ -194,7 +194,7 @@ class Dispatcher:
 
     def evaluate_predictions(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         """The loss and the metrics of some outputs."""
-        return self._report(self._loss(logits.detach(), labels), logits, labels)
+        return self.report(self.loss(logits.detach(), labels), logits, labels)
 
     def test(self) -> dict[str, float]:
         """The loss and metrics over the whole test set. Every rank must call it, and gets the same."""
@@ -255,6 +255,10 @@ class Dispatcher:
         """Load what `state_dict` gave."""
         self.model.load_state_dict(state)
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass in the run's precision."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
+
     def _sample(self) -> Tensor:
         return self.data.train.batch(np.arange(min(2, len(self.data.train))))[0]
 
@@ -262,32 +266,30 @@ class Dispatcher:
         inputs, model = inputs.to(self.device), self.network
         if inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=self._memory_format)
-        if not self._bfloat16:
+        with self.autocast():
             outputs: Tensor = model(inputs)
-            return outputs
-        with torch.autocast(self.device.type, torch.bfloat16):
-            outputs = model(inputs)
-        return outputs.float() if isinstance(outputs, Tensor) else outputs
+        return outputs.float() if self._bfloat16 and isinstance(outputs, Tensor) else outputs
 
     def _forward(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         inputs, targets = batch[0], batch[1].to(self.device)
         try:
             if self.xla:
-                loss, outputs = self.xla.step(self.network, inputs, targets, self._loss)
+                loss, outputs = self.xla.step(self.network, inputs, targets, self.loss)
             else:
                 with self.timer("batch.forward"):
                     with self._rewrites or nullcontext(), self.sync_batchnorm or nullcontext():
                         outputs = self._outputs(inputs)
-                    loss = self._loss(outputs, targets)
+                    loss = self.loss(outputs, targets)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
             raise ConfigError(_LONE_EXAMPLE, "model") from None
         with self.timer("batch.evaluate"):
-            return loss, self._report(loss, outputs, targets)
+            return loss, self.report(loss, outputs, targets)
 
     @torch.no_grad()
-    def _report(self, loss: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    def report(self, loss: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """A batch's loss and metrics, as numbers."""
         metrics = self._metrics(outputs, targets) if self._metrics else {}
         return {self.loss_name: loss.item(), **{name: float(value) for name, value in metrics.items()}}
 

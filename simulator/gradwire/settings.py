@@ -34,6 +34,7 @@ class Settings(Options):
     batch_size: Count = 32
     precision: Precision = "float32"
     rewrite: bool = True
+    workers_at_once: Count = 1
     device: str = "auto"
     threads: Annotated[Count, Le(4096)] = 1
     reduce: Literal["exact", "native"] = "exact"
@@ -84,6 +85,8 @@ class Settings(Options):
             )
         if self.personal and self.keep_best:
             raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
+        if self.personal and self.workers_at_once > 1:
+            raise ConfigError('does not work with "personal". Leave it out.', "workers_at_once")
         parts: list[
             tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
         ] = [

@@ -94,7 +94,7 @@ class Simulation:
         self._server = Group(self.host, {})
         self._course = Course()
         self._total_examples = self.shards.total()
-        counts = [self._trainer.epoch_batches(int(worker)) for worker in spread(settings.workers, 10_000)]
+        counts = [self._trainer.batches.in_epoch(int(worker)) for worker in spread(settings.workers, 10_000)]
         self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
         by_epochs = settings.epochs and max(math.ceil(round(settings.epochs * self.rounds_per_epoch, 6)), 1)
         # The length of the schedules and of a generation. A run that is extended keeps its first.
@@ -280,7 +280,7 @@ class Simulation:
             worker,
             group.weight(worker),
             self._start(worker, at),
-            steps=self.local_steps(worker),
+            steps=self.local_steps,
             lr=lr,
             optimizer=optimizer,
             state=state(worker) if state else {},
@@ -290,7 +290,7 @@ class Simulation:
 
     def local_steps(self, worker: int) -> int:
         """The batches that a worker trains on in a round: what the algorithm's `batches_per_round` says."""
-        return self.settings.algorithm.batches_per_round(self._trainer.epoch_batches(worker))
+        return self.settings.algorithm.batches_per_round(self._trainer.batches.in_epoch(worker))
 
     def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
         """The run's aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
@@ -352,4 +352,4 @@ class Simulation:
     def _work(self, worker: int) -> tuple[int, int]:
         """A worker's batches in a round, and about how many examples are in them."""
         steps = self.local_steps(worker)
-        return steps, steps * self.shards.size(worker) // self._trainer.epoch_batches(worker)
+        return steps, steps * self.shards.size(worker) // self._trainer.batches.in_epoch(worker)

@@ -38,6 +38,11 @@ class Timer:
         if self.log:
             self.log(label, epoch, seconds)
 
+    def add_passes(self, seconds: float) -> None:
+        """Count a forward and a backward pass that were not timed apart. They are split as FLOPs are."""
+        self.add("batch.forward", seconds / 3)
+        self.add("batch.backward", seconds * 2 / 3)
+
     def summary(self) -> str:
         """A table of calls, total time and mean time by label."""
         width = max(map(len, ["label", *self.calls]))

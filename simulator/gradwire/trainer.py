@@ -1,4 +1,4 @@
-"""The workers' training: their batches, gradients and local steps."""
+"""The workers' training: their gradients and local steps."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, sub
 
 from gradwire import sync_batchnorm
+from gradwire.batches import Batches
 from gradwire.buffer_mean import BufferMean
-from gradwire.data import Batch, Shards
-from gradwire.data.examples import Array
-from gradwire.data.resident import Arrays
+from gradwire.data import Shards
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import Diverged
 from gradwire.fast.perceptron import Perceptron, is_hooked
@@ -22,9 +20,9 @@ from gradwire.group import Group, Local
 from gradwire.host import Host
 from gradwire.optimizers import Optimizer, PlainSGD
 from gradwire.plugins import PerWorker
-from gradwire.randomness import numpy_rng
 from gradwire.settings import Settings
 from gradwire.timer import now
+from gradwire.together import Outcome, Together
 
 # (worker, its weights, the batch's gradient): changes the gradient in place before a local step.
 Correction = Callable[[int, Tensor, Tensor], object]
@@ -37,13 +35,16 @@ class Trainer:
     """Lends the one model to each worker in turn. Between workers, the model is the server's."""
 
     def __init__(self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host) -> None:
-        self._dispatcher, self._shards, self._settings, self._host = dispatcher, shards, settings, host
+        self._dispatcher, self._settings, self._host = dispatcher, settings, host
+        self.batches = Batches(dispatcher, shards, settings, host)
         self._model, self._timer = dispatcher.flat, dispatcher.timer
         self._server_version = -1  # of the model's weights, when they last equalled `_server`
         self._buffers: BufferMean | None = None
         self._plain = PlainSGD()
         many = settings.cohort_size >= _FEWEST_WORKERS and settings.algorithm.sends == "steps"
         self._perceptron = dispatcher.perceptron(settings.batch_size) if many else None
+        most = settings.workers_at_once
+        self._together = Together(dispatcher, self.batches, host, most) if most > 1 else None
         self._sync = dispatcher.sync_batchnorm
         if self._sync:
             sync_batchnorm.check_settings(settings)
@@ -54,25 +55,13 @@ class Trainer:
             self.personal = Local(host, "personal", lambda: [vector.clone() for vector in self._initial])
             host.stateful = True
 
-    def epoch_batches(self, worker: int) -> int:
-        """The batches in one pass over a worker's examples. The last may be smaller."""
-        return -(-self._shards.size(worker) // self._settings.batch_size)
-
-    def batches(self, worker: int, count: int) -> Iterator[Batch]:
-        """A worker's batches for this round."""
-        with self._timer("simulate"):
-            self._dispatcher.rekey("dropout", self._host.round, worker)
-            rng = self._augmenting(worker)
-        for indices in self._indices(worker, count):
-            with self._timer("batch.data"):
-                batch = self._fetch(worker, indices, rng)
-            yield batch
-
     def open(self, group: Group) -> None:
         """Workers are about to train. Every process calls this, whether it hosts any or not."""
         self._server_version = -1  # the version misses changes made through the module's parameters
         if self._perceptron and is_hooked(self._model.module):
             self._perceptron = None
+        if self._together:
+            self._together.expect(self._host.place(dict.fromkeys(group.ids, 1)))
         if self._model.buffers and not self._buffers:
             self._buffers = BufferMean(self._model.buffers, self._host)
 
@@ -99,9 +88,11 @@ class Trainer:
 
     def gradient(self, worker: int, weight: int, at: Tensor | None) -> Tensor:
         """The gradient of the worker's next batch."""
+        if self._together and at is None:
+            return self._adopt(worker, weight, self._together.take(worker, lambda _: 1, None), charged=False)
         with self._lent(worker, weight, at, moves=False, charged=False):
-            for batch in self.batches(worker, 1):
-                self._log(worker, batch, self._dispatcher.batch_loss_with_gradients(batch)[2])
+            for batch in self.batches.draw(worker, 1):
+                self._log(worker, len(batch[1]), self._dispatcher.batch_loss_with_gradients(batch)[2])
         return self._finite(worker, self._model.gradient)
 
     def local_update(
@@ -110,7 +101,7 @@ class Trainer:
         weight: int,
         at: Tensor | None,
         *,
-        steps: int,
+        steps: PerWorker[int],
         lr: float,
         optimizer: Optimizer | None,
         state: dict[str, Any],
@@ -120,16 +111,19 @@ class Trainer:
         """The worker's weights before some steps, minus its weights after them."""
         model, trainable, optimizer = self._model, self._model.trainable, optimizer or self._plain
         fused = optimizer == self._plain and not correction
-        if fused and self._perceptron and self._is_ordinary(worker, at, steps):
+        if fused and self._together and at is None and steps(worker):
+            return self._adopt(worker, weight, self._together.take(worker, steps, lr), charged)
+        count = steps(worker)
+        if fused and self._perceptron and self._is_ordinary(worker, at, count):
             return self._compiled_update(
-                self._perceptron, worker, model.weights if at is None else at, steps, lr
+                self._perceptron, worker, model.weights if at is None else at, count, lr
             )
         with self._lent(worker, weight, at, moves=True, charged=charged):
-            for batch in self.batches(worker, steps):
+            for batch in self.batches.draw(worker, count):
                 if fused:
-                    self._log(worker, batch, self._dispatcher.batch_step(batch, lr)[1])
+                    self._log(worker, len(batch[1]), self._dispatcher.batch_step(batch, lr)[1])
                     continue
-                self._log(worker, batch, self._dispatcher.batch_loss_with_gradients(batch)[2])
+                self._log(worker, len(batch[1]), self._dispatcher.batch_loss_with_gradients(batch)[2])
                 with self._timer("batch.step"):
                     if correction:
                         correction(worker, model.weights, model.gradient)
@@ -179,31 +173,14 @@ class Trainer:
             if self._buffers:
                 self._buffers.take(worker, weight, charged)
 
-    def _indices(self, worker: int, count: int) -> Iterator[Array]:
-        """The examples of each batch follow from the seed, the round and the worker, so there is no position to
-        checkpoint: the worker's epochs are laid end to end, and round r takes the r-th stretch of `count` batches.
-        """
-        self._host.expect(worker, "a batch")
-        round, size = self._host.round, self._settings.batch_size
-        order, per_epoch = None, self.epoch_batches(worker)
-        for position in range((round - 1) * count, round * count):
-            epoch, index = divmod(position, per_epoch)
-            if order is None or not index:
-                with self._timer("simulate"):  # a real worker shuffles once an epoch, not once a round
-                    rng = numpy_rng(self._settings.seed, "order", worker, epoch)
-                    order = rng.permutation(self._shards[worker])
-            indices = order[index * size : (index + 1) * size]
-            self._host.ledger.count_batch(worker, len(indices))
-            yield indices
-
-    def _augmenting(self, worker: int) -> np.random.Generator | None:
-        augments = self._dispatcher.data.train.augments
-        return numpy_rng(self._settings.seed, "augment", self._host.round, worker) if augments else None
-
-    def _fetch(self, worker: int, indices: Array, rng: np.random.Generator | None) -> Batch:
-        data, attack = self._dispatcher.data, self._settings.attack
-        batch = data.train.batch(indices, rng)
-        return attack.poison(batch, data.classes) if attack and attack.is_faulty(worker) else batch
+    def _adopt(self, worker: int, weight: int, outcome: Outcome, charged: bool) -> Tensor:
+        """Take what was computed ahead as the worker's own work."""
+        with self._lent(worker, weight, None, moves=False, charged=charged), self._timer("simulate"):
+            if outcome.buffers:
+                torch._foreach_copy_(*map(list, zip(*outcome.buffers, strict=True)))
+            for examples, metrics in outcome.metrics:
+                self._log(worker, examples, metrics)
+        return self._finite(worker, outcome.vector)
 
     def _is_ordinary(self, worker: int, at: Tensor | None, steps: int) -> bool:
         """Whether the compiled steps, which check no index, may run. A poisoned batch can hold anything."""
@@ -218,36 +195,28 @@ class Trainer:
         self, perceptron: Perceptron, worker: int, start: Tensor, steps: int, lr: float
     ) -> Tensor:
         """`local_update` in one call, on the same batches."""
-        parts, rng, timer = list(self._indices(worker, steps)), self._augmenting(worker), self._timer
+        parts, timer = list(self.batches.indices(worker, steps)), self._timer
+        sizes = list(map(len, parts))
+        self.batches.charge(worker, sizes)
         with timer("batch.data"):
-            if rng or not isinstance(self._dispatcher.data.train, Arrays):
-                inputs, labels = map(
-                    torch.cat, zip(*(self._fetch(worker, part, rng) for part in parts), strict=True)
-                )
-            else:
-                inputs, labels = self._fetch(worker, np.concatenate(parts), None)
+            inputs, labels = self.batches.joined(worker, parts)
         begun = now()
-        sums = perceptron.train(start, self._update, inputs, labels, list(map(len, parts)), lr)
-        seconds = now() - begun
-        # The passes are not timed apart, so they are split as FLOPs are.
-        timer.add("batch.forward", seconds / 3)
-        timer.add("batch.backward", seconds * 2 / 3)
+        sums = perceptron.train(start, self._update, inputs, labels, sizes, lr)
+        timer.add_passes(now() - begun)
         with timer("simulate"):
             names = (self._dispatcher.loss_name, "top1_accuracy", "top5_accuracy")
-            self._log(
-                worker, (inputs, labels), {n: s / len(labels) for n, s in zip(names, sums, strict=True)}
-            )
+            self._log(worker, len(labels), {n: s / len(labels) for n, s in zip(names, sums, strict=True)})
         return self._finite(worker, self._update)
 
     def _count_statistics(self, nbytes: int) -> None:
         if (worker := self._host.worker) is not None:
             self._host.ledger.interject("sync_batchnorm", worker, nbytes)
 
-    def _log(self, worker: int, batch: Batch, metrics: dict[str, float]) -> None:
+    def _log(self, worker: int, examples: int, metrics: dict[str, float]) -> None:
         if not math.isfinite(metrics[self._dispatcher.loss_name]):
             raise Diverged(self._host.round, worker)
         for name, value in metrics.items():
-            self._host.ledger.log(worker, name, value, len(batch[1]))
+            self._host.ledger.log(worker, name, value, examples)
 
     def _finite(self, worker: int, update: Tensor) -> Tensor:
         with self._timer("simulate"):

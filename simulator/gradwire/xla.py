@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from gradwire.errors import ConfigError
@@ -58,12 +60,10 @@ class XLA:
         """The loss, which can be differentiated by the parameters, and the outputs."""
         start = now()
         outputs, value, *gradient = self._run(model, inputs, (targets, loss))
-        seconds = now() - start
-        # The passes are one graph, so its time is split as FLOPs are.
-        self._timer.add("batch.forward", seconds / 3)
         if not gradient:
+            self._timer.add("batch.forward", now() - start)
             return value, outputs
-        self._timer.seconds["batch.backward"] += seconds * 2 / 3
+        self._timer.add_passes(now() - start)
         trainable = _trainable(model)
         parts = Layout.of(trainable.items()).split(gradient[0])
         return _Differentiated.apply(value, parts, *trainable.values()), outputs
@@ -98,7 +98,7 @@ class XLA:
             elif name not in state:
                 state[name] = self._resident(name, tensor, device)
         state |= changing
-        with torch.autocast("xla", torch.bfloat16, enabled=self._bfloat16):
+        with torch.autocast("xla", torch.bfloat16, enabled=self._bfloat16), _UnbiasedVariance():
             outputs = functional_call(model, state, (inputs.to(device),))
         found = [outputs.float() if isinstance(outputs, Tensor) else outputs]
         if goal:
@@ -115,6 +115,20 @@ class XLA:
         if not kept or kept[0] is not tensor or kept[1] != tensor._version:
             kept = self._copies[name] = (tensor, tensor._version, tensor.detach().to(device))
         return kept[2]
+
+
+class _UnbiasedVariance(TorchFunctionMode):
+    """XLA's BatchNorm puts the biased variance in its running statistics, and PyTorch's the unbiased."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.batch_norm or not kwargs["training"] or args[2] is None:
+            return func(*args, **kwargs)
+        x, running_mean, running_var = args
+        variance, mean = torch.var_mean(x.detach().float(), [0, *range(2, x.dim())])
+        for running, new in ((running_mean, mean), (running_var, variance)):
+            running.add_(new - running, alpha=kwargs["momentum"])
+        return func(x, None, None, **kwargs)
 
 
 class _Differentiated(torch.autograd.Function):

@@ -141,9 +141,10 @@ class StageDispatcher(Dispatcher):
         for size, alike in groupby(self.sizes(len(inputs), training)):
             piece, count = self.piece(size, training), len(list(alike))
             forward = partial(self._microbatch, piece, targets, start, size, totals)
-            part = inputs[start : start + size * count].to(self.device if self.stage == 0 else inputs.device)
+            part = inputs[start : start + size * count]
+            part = part.to(self.line.device) if self.stage == 0 and self.line.size > 1 else part
             phase = partial(self._phase, training)
-            run_pass(self.line, self.schedule, piece, part, count, forward, phase, self.device)
+            run_pass(self.line, self.schedule, piece, part, count, forward, phase, self.line.device)
             start += size * count
         return {name: total / len(inputs) for name, total in totals.items()}
 
@@ -174,15 +175,17 @@ class StageDispatcher(Dispatcher):
         if training and self.stage:
             self.sent["backward"] += sum(value.nbytes for value in received if value.requires_grad)
         if not self._last:
-            sent = tuple(v.to(e.dtype).contiguous() for v, e in zip(sent, piece.sent, strict=True))
+            sent = tuple(
+                v.to(self.line.device, e.dtype).contiguous() for v, e in zip(sent, piece.sent, strict=True)
+            )
             self.sent["forward"] += wire.nbytes(sent) * training
             return sent
         outputs, own_targets = tree_unflatten(sent, piece.form), targets[start : start + size].to(self.device)
         outputs = outputs.float() if self._bfloat16 and isinstance(outputs, Tensor) else outputs
-        loss = self._loss(outputs, own_targets)
-        for name, mean in self._report(loss, outputs, own_targets).items():
+        loss = self.loss(outputs, own_targets)
+        for name, mean in self.report(loss, outputs, own_targets).items():
             totals[name] = totals.get(name, 0.0) + mean * size
-        return (loss.reshape(1) * (size / len(targets)),)
+        return (loss.reshape(1).to(self.line.device) * (size / len(targets)),)
 
     @contextmanager
     def _phase(self, training: bool, name: str) -> Iterator[None]:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradwire import launcher
 from gradwire.errors import LostContact
 from gradwire.transport.base import Transport
 
@@ -35,7 +36,11 @@ class Distributed(Transport):
     @classmethod
     def start(cls, device: torch.device | str, **rendezvous: Any) -> Self:
         """Start the process group: from torchrun's environment, or from a store, rank and world size."""
-        backend = "nccl" if torch.device(device).type == "cuda" else "gloo"
+        started = launcher.detect()
+        apart = (
+            not started or started.local_size <= torch.cuda.device_count()
+        )  # NCCL's ranks cannot share a GPU
+        backend = "nccl" if torch.device(device).type == "cuda" and apart else "gloo"
         if backend == "nccl":
             torch.cuda.set_device(device)
         dist.init_process_group(backend, timeout=_PATIENCE, **rendezvous)

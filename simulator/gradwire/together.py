@@ -1,0 +1,124 @@
+"""Several workers in one batched step, on request: one small batch leaves most of a GPU idle.
+
+The rounding and dropout's stream depend on which workers share a step, and so on the number of processes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from gradwire.batches import Batches
+from gradwire.dispatcher import Dispatcher
+from gradwire.errors import ConfigError
+from gradwire.host import Host
+from gradwire.timer import now
+
+KEY = "workers_at_once"
+
+
+@dataclass
+class Outcome:
+    """One worker's part of a batched step."""
+
+    vector: Tensor  # its gradient, or what its steps took from the weights
+    buffers: list[tuple[Tensor, Tensor]]  # each of the model's, and the worker's value of it
+    metrics: list[tuple[int, dict[str, float]]]  # of each batch, with its size
+    seconds: float = 0.0
+
+
+class Together:
+    """Computes ahead for the workers that this process will be asked for next, from the model's weights."""
+
+    def __init__(self, dispatcher: Dispatcher, batches: Batches, host: Host, most: int) -> None:
+        if dispatcher.sync_batchnorm or dispatcher.xla:
+            raise ConfigError('does not work with model.sync_batchnorm or on "xla". Leave it out.', KEY)
+        self._dispatcher, self._batches, self._host, self._most = dispatcher, batches, host, most
+        self.expect(())
+
+    def expect(self, workers: Sequence[int]) -> None:
+        """These will be asked for, in this order. Whatever was computed ahead is dropped."""
+        self._workers, self._places = workers, {worker: place for place, worker in enumerate(workers)}
+        self._ready: dict[int, Outcome] = {}
+        self._task: object = None
+
+    def take(self, worker: int, steps: Callable[[int], int], lr: float | None) -> Outcome:
+        """The running worker's steps of plain SGD or, with no `lr`, its gradient. It is charged its share."""
+        timer, task = self._host.timer, (lr, self._dispatcher.flat.weights._version)
+        if task != self._task:
+            self._ready, self._task = {}, task
+        if worker not in self._ready:
+            start, before = now(), timer.seconds["simulate"]
+            outcomes = self._ahead(worker, steps, lr)
+            seconds = now() - start
+            timer.seconds["simulate"] = before + seconds
+            for outcome in outcomes.values():
+                outcome.seconds = seconds / len(outcomes)
+            self._ready |= outcomes
+        outcome = self._ready.pop(worker)
+        self._batches.charge(worker, [size for size, _ in outcome.metrics])
+        timer.seconds["simulate"] -= outcome.seconds
+        timer.add_passes(outcome.seconds)
+        return outcome
+
+    def _ahead(self, first: int, steps: Callable[[int], int], lr: float | None) -> dict[int, Outcome]:
+        """`first`, and those of the next few whose batches have the same sizes."""
+        place = self._places[first]
+        coming = [worker for worker in self._workers[place : place + self._most] if worker not in self._ready]
+        parts = {worker: list(self._batches.indices(worker, steps(worker))) for worker in coming}
+        sizes = list(map(len, parts[first]))
+        alike = [worker for worker in coming if list(map(len, parts[worker])) == sizes]
+        inputs, targets = zip(*(self._batches.joined(worker, parts[worker]) for worker in alike), strict=True)
+        self._dispatcher.rekey("dropout", self._host.round, first)
+        outcomes = self._train(torch.stack(inputs).split(sizes, 1), torch.stack(targets).split(sizes, 1), lr)
+        return dict(zip(alike, outcomes, strict=True))
+
+    def _train(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], lr: float | None) -> list[Outcome]:
+        dispatcher, network, count = self._dispatcher, self._dispatcher.network, len(inputs[0])
+        names = {id(parameter): name for name, parameter in network.named_parameters()}
+        weights = {names[id(p)]: _copies(p, count).requires_grad_() for p in dispatcher.parameters}
+        moving = {
+            name: buffer
+            for name, buffer in network.named_buffers()
+            if network.get_submodule(name.rpartition(".")[0]).training
+        }
+        buffers = {name: _copies(buffer, count) for name, buffer in moving.items()}
+
+        def forward(state: dict[str, Tensor], x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            with dispatcher.autocast():
+                outputs = functional_call(network, state, (x,))
+            return dispatcher.loss(outputs.float(), y), outputs.float()
+
+        metrics = []
+        for x, y in zip(inputs, targets, strict=True):
+            try:
+                losses, outputs = vmap(forward, randomness="different")(weights | buffers, x, y)
+            except (RuntimeError, ValueError, AttributeError) as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise ConfigError(
+                    f"the model cannot run under torch.vmap ({cause}). Leave it out.", KEY
+                ) from None
+            gradients = torch.autograd.grad(losses.sum(), list(weights.values()), materialize_grads=True)
+            with torch.no_grad():
+                if lr is not None:
+                    torch._foreach_add_(list(weights.values()), gradients, alpha=-lr)
+                each = zip(losses.cpu(), outputs.cpu(), y.cpu(), strict=True)
+                metrics.append([(y.shape[1], dispatcher.report(*own)) for own in each])
+        with torch.no_grad():
+            vectors = torch.cat(
+                [p.reshape(count, -1) for p in (gradients if lr is None else weights.values())], 1
+            )
+            if lr is not None:
+                torch.sub(dispatcher.flat.weights, vectors, out=vectors)
+        return [
+            Outcome(
+                vectors[n], [(moving[name], buffers[name][n]) for name in moving], [m[n] for m in metrics]
+            )
+            for n in range(count)
+        ]
+
+
+def _copies(tensor: Tensor, count: int) -> Tensor:
+    return tensor.detach().expand(count, *tensor.shape).clone(memory_format=torch.contiguous_format)
