@@ -1,7 +1,10 @@
 """`run`: from a config to a finished folder, on one process, on forked ones or under a launcher."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -102,7 +105,8 @@ def execute(
     place = (
         out or transport.agree("choosing a folder", lambda: folder.create_new(name) if first else Path())[0]
     )
-    _train(config, made.pop(), place, progress, transport, watchdog)
+    with _sparing_the_collector():
+        _train(config, made.pop(), place, progress, transport, watchdog)
     return place
 
 
@@ -133,11 +137,22 @@ def start(
     needs.check()
     transport = connect("mpi") if config.transport == "mpi" else Alone()
     place = out or folder.create_new(name)
-    if processes == 1:
-        _train(config, sim, place, progress, transport, None)
-    else:
-        forking.fork(processes, config.timeout, partial(_train, config, sim, place, progress))
+    with _sparing_the_collector():
+        if processes == 1:
+            _train(config, sim, place, progress, transport, None)
+        else:
+            forking.fork(processes, config.timeout, partial(_train, config, sim, place, progress))
     return place
+
+
+@contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Or a large cohort would have it search all that is loaded in each round, which also unshares a fork's pages."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _train(
