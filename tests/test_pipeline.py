@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from gradwire import ConfigError, Diverged, read_log
 from gradwire.errors import TransportError
 from gradwire.pipeline.clock import replay
+from gradwire.pipeline.split import Split
 from gradwire_experiments import estimate, job, load_config, run, run_sweep, summary
 from gradwire_experiments.overrides import apply
 from gradwire_experiments.planning.splitting import split
@@ -262,3 +263,12 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, keys, 
 def test_the_processes_must_make_whole_lines(tmp_path):
     with pytest.raises(ConfigError, match="needs 2 processes or a multiple of that, not 3"):
         run(MLP, out=tmp_path, procs=3)
+
+
+def test_a_batchnorm_that_is_called_twice_stays_on_one_stage():
+    norm = nn.BatchNorm1d(6)
+    parts = Split(nn.Sequential(norm, nn.Linear(6, 6), norm, nn.Linear(6, 3)), torch.zeros(2, 6), seed=0)
+    parts.cut(["1"])
+    assert parts.table[1]["first"] == "3:linear"
+    with pytest.raises(ConfigError, match="micro-batch of one example"):
+        parts.piece(0, 1, True, torch.device("cpu"))
