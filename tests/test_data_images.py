@@ -133,19 +133,16 @@ def test_another_layout_is_refused(tmp_path, names, message):
         load(tree(tmp_path, names))
 
 
-def test_a_broken_image_is_named_before_training_or_when_it_is_reached(tmp_path, monkeypatch):
+def test_a_broken_image_is_named_before_training_or_when_it_is_reached(tmp_path):
     cut, page = tree(tmp_path) / PLAIN[1], tmp_path / PLAIN[3]
     cut.write_bytes(cut.read_bytes()[:100])
     page.write_text("<html>Not found</html>")
     with pytest.raises(DataError, match=r"(?s)dog/2\.png: .*truncated.*dog/4\.png: it is damaged"):
         load(tmp_path)
-    monkeypatch.setattr(image_files, "_QUICK_FILES", 1)
-    train = load(tmp_path).train  # a large folder: only a batch's files are opened
+    train = load(tmp_path, verify=False).train  # only a batch's files are opened
     assert train.batch(np.array([0]))[1].tolist() == [0]
     with pytest.raises(DataError, match=r"dog/2\.png"):
         train.batch(np.array([1]))
-    with pytest.raises(DataError, match=r"dog/2\.png"):
-        load(tmp_path, verify=True)
     cut.write_bytes(b"")
     with pytest.raises(DataError, match=r"dog/2\.png: it is empty"):
         load(tmp_path)
@@ -153,6 +150,34 @@ def test_a_broken_image_is_named_before_training_or_when_it_is_reached(tmp_path,
     cut.symlink_to("gone.png")
     with pytest.raises(DataError, match=r"dog/2\.png: No such file"):
         load(tmp_path)
+
+
+def test_a_run_on_a_large_folder_resumes_once_its_broken_image_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_files, "_QUICK_BYTES", 1)  # 16 files are then read beforehand
+    root = tree(tmp_path / "images", [f"train/{n % 2}/{n}.png" for n in range(20)] + ["val/0/0.png"])
+    table = {"data": {"name": "folder", "path": root, "image_size": 8}, "model": "logreg", "workers": 1}
+    table |= {"batch_size": 2, "epochs": 1, "checkpoint_every": 1}
+    early = 0
+    for file in sorted(root.glob("train/*/*")):
+        content = file.read_bytes()
+        file.write_bytes(content[:60])
+        try:
+            load(root)
+            late = file
+        except DataError:
+            early += 1
+        file.write_bytes(content)
+    assert early == 16
+    late.write_text("broken")
+    with pytest.raises(DataError, match=late.name):
+        load(root, verify=True)
+    with pytest.raises(DataError, match=f"{late.name}.*Replace it"):
+        run(table, out=tmp_path / "resumed")
+    noise(99, 20, 30).save(late)
+    for name in ("resumed", "unbroken"):
+        run(table, out=tmp_path / name)
+    assert (tmp_path / "resumed/logs/rank-0.log").read_text().count("starts after round 0") == 1
+    assert (tmp_path / "resumed/model.pt").read_bytes() == (tmp_path / "unbroken/model.pt").read_bytes()
 
 
 def test_resuming_takes_a_copy_of_the_images_but_not_one_changed_pixel(tmp_path):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import platform
 import resource
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def folder(tmp_path, monkeypatch):
     for name, value in {"PMI_RANK": "0", "PMI_SIZE": "3", "MPI_LOCALNRANKS": "3"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return tmp_path / f"gradwire-{os.getuid()}"
+    return tmp_path / f"gradwire-{os.getuid()}" / platform.node()
 
 
 def test_one_rank_reads_and_the_last_removes_the_file(folder):
@@ -53,6 +55,22 @@ def test_what_a_killed_job_left_is_removed_and_not_trusted(folder):
     np.testing.assert_equal(shared("key", lambda: ARRAYS), ARRAYS)
 
 
+def test_two_jobs_at_once_each_get_the_data_and_leave_nothing(folder):
+    with ThreadPoolExecutor(6) as ranks:
+        for found in ranks.map(lambda _: shared("key", lambda: ARRAYS), range(6)):
+            np.testing.assert_equal(found, ARRAYS)
+    assert not [file for file in folder.iterdir() if file.stat().st_size]
+
+
+def test_a_machine_leaves_anothers_files_alone(folder, monkeypatch):
+    shared("key", lambda: {"odd": np.ones(1)})
+    for file in (files := set(folder.iterdir())):
+        os.utime(file, (0, 0))
+    monkeypatch.setattr(platform, "node", lambda: "another")
+    np.testing.assert_equal(shared("key", lambda: ARRAYS), ARRAYS)
+    assert set(folder.iterdir()) == files
+
+
 def test_without_room_or_a_private_folder_a_rank_keeps_its_own_copy(folder):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
@@ -61,7 +79,7 @@ def test_without_room_or_a_private_folder_a_rank_keeps_its_own_copy(folder):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert found is ARRAYS and not any(file.stat().st_size for file in folder.iterdir())
-    folder.chmod(0o777)
+    folder.parent.chmod(0o777)
     assert shared("key", lambda: ARRAYS) is ARRAYS
 
 
@@ -80,7 +98,7 @@ def test_two_ranks_map_one_file_and_train_as_one_process_does_on_light_imports(t
     job = Job("mpich", 2, *command, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}).succeeds()
     (mapped, heavy), other = map(json.loads, job.out.splitlines())
     assert len(mapped) == 1 and not heavy and other == [mapped, heavy]
-    assert not list((tmp_path / f"gradwire-{os.getuid()}").iterdir())
+    assert not list((tmp_path / f"gradwire-{os.getuid()}").glob("*/*"))
     for number, table in enumerate(tables):
         run(table, out=tmp_path / f"alone{number}")
         alone, ranks = (torch.load(tmp_path / f"{name}{number}/model.pt") for name in ("alone", "run"))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from gradwire import ConfigError, DataError
+from gradwire import ConfigError, DataError, Settings, Simulation
 from gradwire.data import Source
+from gradwire.transfer.freezing import freeze
 from gradwire_experiments import load_config
 
 FILE = """
@@ -36,6 +37,16 @@ class Noisy(Dataset):
 
 def noisy():
     return random_split(Noisy(), [8, 4])
+
+class Jittered(Noisy):
+    def __init__(self, library):
+        self.draw = {"torch": lambda: torch.rand(()), "numpy": np.random.rand, "random": random.random}[library]
+
+    def __getitem__(self, row):
+        return torch.full((1, 4, 4), 1 + float(self.draw())), row % 3
+
+def jittered(library):
+    return Jittered(library), Jittered(library)
 
 class Listed(list):
     pass
@@ -109,6 +120,22 @@ def test_a_datasets_own_randomness_is_keyed_and_leaves_the_callers_alone(load):
     assert first[:, 0].equal(batch(2)[:, 0]) and (first != batch(2))[:, 1:].all()
     test = load("noisy").test
     assert test.batch(np.arange(4))[0][3].equal(test.batch(np.array([3]))[0][0])
+
+
+@pytest.mark.parametrize(
+    ("library", "size", "frozen"), [("torch", 4, False), ("numpy", 2, False), ("random", 4, True)]
+)
+def test_a_datasets_random_transforms_are_drawn_anew_in_each_epoch(load, library, size, frozen):
+    model, seen = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(size**2, 3)), []
+    if frozen:
+        freeze(model, "1")
+    data = load("jittered", library=library, image_size=size)
+    sim = Simulation(model, data, Settings(workers=1, batch_size=12, device="cpu"))
+    model[1].register_forward_pre_hook(lambda _, x: seen.extend(x[0].amin(1).tolist()))
+    for _ in range(3):
+        sim.step()
+    assert len(set(seen)) == 3 * 12 and min(seen) >= 1  # and none is padded
+    assert not load("plain").train.augments
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,26 @@ def test_features_are_not_cached_if_the_model_goes_on_after_its_head():
     assert loss == pytest.approx([nn.functional.cross_entropy(model(inputs), labels).item()], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": {"name": "cnn", "weights": "random", "freeze": True, "unfreeze_after": 0.5}},
+        {"model": "logreg", "rounds": 2, "evolution": {"name": "wels"}},
+    ],
+    ids=["unfreezing", "generations"],
+)
+def test_the_privacy_spent_goes_on_adding_up_while_dgcs_warmup_restarts(changes):
+    def column(name, aggregator):
+        sim = prepare(load_config(BASE | {"algorithm": {"lr": 0.01}, "aggregator": aggregator} | changes))
+        return [sim.step()["train"][name][0] for _ in range(4)], sim.model.layout.size
+
+    sent, size = column("bytes_up", {"name": "dgc", "warmup": 4, "per_layer": False})
+    assert sent[2:] == pytest.approx([4 * 8 * size / 4, 4 * 8 * size / 16], abs=4 * 8)
+    accounting = pytest.importorskip("dp_accounting")
+    spent = [accounting.rdp.RdpAccountant().compose(accounting.GaussianDpEvent(1), n) for n in range(1, 5)]
+    assert column("epsilon", "dp")[0] == pytest.approx([each.get_epsilon(1e-5) for each in spent])
+
+
 def test_a_head_with_batchnorm_trains_on_a_lone_last_example():
     sim = prepare(load_config(config("frozen", batch_size=9)))
     assert [sim.step()["train"]["examples"] for _ in range(2)] == [[36], [4]]

@@ -124,6 +124,57 @@ def test_an_earlier_run_gives_its_model_and_is_probed_by_the_recipe(tmp_path):
         create(weights=tmp_path / "first")
 
 
+def first_inputs(data, **table):
+    return Model.build({"name": "logreg", **table}).normalised(data).test.batch(np.arange(2))[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("config.json", {"pretrained_cfg": {"mean": [0.5, 0.4, 0.3], "std": [0.5] * 3}}),
+        ("preprocessor_config.json", {"image_mean": [0.5, 0.4, 0.3], "image_std": 0.5}),
+    ],
+)
+def test_images_are_normalised_as_the_weights_were_trained(tmp_path, file, content):
+    (tmp_path / "w.pt").touch()
+    (tmp_path / "config.json").write_text("[not, this]")
+    for split in ("train", "val"):
+        (tmp_path / split / "a").mkdir(parents=True)
+        for n in range(2):
+            Image.new("RGB", (3, 3), (0, 51, 255)).save(tmp_path / split / f"a/{n}.png")
+    images = np.tile(np.uint8([0, 51, 255]), (2, 6, 6, 1))
+    np.savez(tmp_path / "d.npz", x_train=images, y_train=[0, 1], x_test=images, y_test=[0, 1])
+    sources = {"folder": tmp_path, "npz": tmp_path / "d.npz"}
+    splits = [Source.build({"name": name, "path": sources[name], "image_size": 4}).load() for name in sources]
+    for data in splits:
+        assert first_inputs(data, weights=tmp_path / "w.pt").equal(first_inputs(data))
+    (tmp_path / file).write_text(json.dumps(content))
+    imagenet = [-0.485 / 0.229, (0.2 - 0.456) / 0.224, (1 - 0.406) / 0.225]
+    for data in splits:
+        for table, expected in (
+            ({"weights": tmp_path / "w.pt"}, [-1, -0.4, 1.4]),
+            ({"weights": "torchvision"}, imagenet),
+            ({"normalisation": "imagenet"}, imagenet),
+            ({"weights": "torchvision", "normalisation": {"mean": 0, "deviation": 1}}, [0, 0.2, 1]),
+        ):
+            assert first_inputs(data, **table).mean((0, 2, 3)).tolist() == pytest.approx(expected, abs=1e-6)
+        assert first_inputs(data, weights="torchvision", normalisation="data").equal(first_inputs(data))
+
+
+@pytest.mark.parametrize(
+    ("data", "choice", "message"),
+    [
+        (DATA, "imagenet", "is for 8-bit images"),
+        ("digits", {"mean": [0.5, 0.5], "deviation": 1}, "each of the 3 channels"),
+        ("digits", {"mean": 128, "deviation": 1}, "mean: should be less than or equal to 1"),
+        ("digits", "cifar", 'expected "data", "imagenet" or a table'),
+    ],
+)
+def test_a_normalisation_that_cannot_be_applied_is_refused(data, choice, message):
+    with pytest.raises(ConfigError, match=f"normalisation.*{message}"):
+        first_inputs(Source.build(data).load(), normalisation=choice)
+
+
 def test_a_slim_network_is_probed_at_its_own_width(tmp_path):
     evolution = {"name": "kels", "generations": 1}
     run({"rounds": 1, "data": DATA, "model": "resnet20", "evolution": evolution}, out=tmp_path / "first")
@@ -154,7 +205,7 @@ def test_torchvisions_weights_are_downloaded_once_and_checked(tmp_path, monkeypa
         load()
         server.shutdown()
     assert same(state, load().state_dict(), without="classifier.")
-    with pytest.raises(ConfigError, match='Choose from: DEFAULT, IMAGENET1K_V1'):
+    with pytest.raises(ConfigError, match="Choose from: DEFAULT, IMAGENET1K_V1"):
         load(weights="torchvision:imagenet1k_v2")
 
 

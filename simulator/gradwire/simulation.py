@@ -1,10 +1,10 @@
 """Rounds of training among simulated workers, and what an algorithm may ask for in one."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from gradwire.data import Data, Partition
 from gradwire.data.examples import spread
 from gradwire.data.functions import borrowed_globals
 from gradwire.devices import tuned
-from gradwire.diagnostics import diagnose
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError, Diverged
 from gradwire.evaluation import Evaluator
@@ -30,18 +29,16 @@ from gradwire.participation import turnout
 from gradwire.plugins import PerWorker
 from gradwire.probe import Traffic, probe
 from gradwire.randomness import numpy_rng
+from gradwire.server import Server
 from gradwire.settings import DEFAULT_ROUNDS, Settings
 from gradwire.storage.worker_state import WorkerState
 from gradwire.timer import Timer, now
 from gradwire.timing.clock import Clock
 from gradwire.timing.flops import profile_model
-from gradwire.timing.record import Kind
 from gradwire.trainer import Correction, Trainer, is_finite
 from gradwire.transfer import best
 from gradwire.transfer.backbone import Backbone
 from gradwire.transport import Transport
-
-T = TypeVar("T")
 
 
 class Simulation:
@@ -66,6 +63,7 @@ class Simulation:
         self.aggregator = settings.aggregator
         self.timer = model.timer if isinstance(model, Dispatcher) else Timer()
         model = model if isinstance(model, nn.Module | Dispatcher) else convert("model", Model, model)
+        data = model.normalised(data) if isinstance(model, Model) else data
         rng = numpy_rng(settings.seed, "partition")
         self.shards = convert("data.partition", Partition, partition).split(data, settings.workers, rng)
         with tuned(torch.device("cpu"), settings.threads):
@@ -91,8 +89,7 @@ class Simulation:
         self.host = Host(self.dispatcher.transport, self.timer, state, settings.seed, device)
         self.host.native, self.host.diagnostics = settings.reduce == "native", settings.diagnostics
         self.follow_model()
-        self._server = Group(self.host, {})
-        self._course = Course()
+        self._server = Server(self.host, settings)
         self._total_examples = self.shards.total()
         counts = [self._trainer.batches.in_epoch(int(worker)) for worker in spread(settings.workers, 10_000)]
         self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
@@ -145,7 +142,7 @@ class Simulation:
             self._backbone.before_round()
         start = perf_counter()
         host.begin_round()
-        self._course = course = Course()
+        self._server.course = course = Course()
         with tuned(host.device, self.settings.threads), borrowed_globals():
             begun = now()
             try:
@@ -193,32 +190,33 @@ class Simulation:
     @property
     def state(self) -> dict[str, Any]:
         """The server's state: tensors and plain values, checkpointed."""
-        return self._server.state
+        return self._server.group.state
 
     @property
     def sent_weights(self) -> Tensor:
         """The weights that this round's workers got: the model's, unless the downlink compresses them."""
-        return self.model.weights if self._course.received is None else self._course.received
+        received = self._server.course.received
+        return self.model.weights if received is None else received
 
     def rng(self, purpose: str) -> torch.Generator:
         """The server's random stream for this round and purpose, from its start."""
-        return self._server.rng(purpose)
+        return self._server.group.rng(purpose)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add a column to the round's row."""
-        self._server.log(name, value)
+        self._server.group.log(name, value)
 
     def sample(self, weighted: bool = False) -> Group:
         """This round's workers, weighted equally or by their examples. If none reports, the round is skipped."""
         with self.host.ledger.simulating():
             invited, reported, seconds = turnout(self.settings, self.round, self.planned_seconds)
-        self._begin(invited)
+        self._server.invite(invited, self.model)
         return self.group(reported, weighted, seconds)
 
     def group(self, workers: Iterable[int], weighted: bool = False, seconds: float | None = None) -> Group:
         """Workers of the algorithm's own choice. `seconds` is how long it planned to wait for them, if it did."""
-        ids, course = sorted(set(workers)), self._course
-        self._begin(ids)
+        ids, course = sorted(set(workers)), self._server.course
+        self._server.invite(ids, self.model)
         course.cohort.update(ids)
         course.decided_seconds = seconds
         self.in_step = self.in_step and len(ids) == self.settings.workers and seconds is None
@@ -273,9 +271,8 @@ class Simulation:
         self._trainer.open(group)
         charged = not self.settings.algorithm.decentralised
         if charged and self.model.buffers:
-            self._announce(
-                "broadcast", "buffers", self._course.invited, wire.nbytes(self.model.buffers.read())
-            )
+            size = wire.nbytes(self.model.buffers.read())
+            self._server.announce("broadcast", "buffers", self._server.course.invited, size)
         return lambda worker: self._trainer.local_update(
             worker,
             group.weight(worker),
@@ -294,60 +291,10 @@ class Simulation:
 
     def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
         """The run's aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
-        settings, layout, downlink = self.settings, self.model.layout, self.settings.downlink
-
-        def aggregate(sent: PerWorker[Tensor]) -> Tensor:
-            return self._on_server(lambda: self.aggregator.aggregate(group.scope("aggregator"), sent, layout))
-
-        with self.host.ledger.simulating():
-            if settings.attack:
-                update = settings.attack.corrupt(group.scope("attack"), update)
-            result = (
-                diagnose(group, update, layout, aggregate)
-                if settings.diagnostics and group.ids
-                else aggregate(update)
-            )
-            if not isinstance(result, Tensor) or result.shape != (layout.size,):
-                got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
-                raise TypeError(
-                    f"{self.aggregator.plugin_name()} must return a vector of {layout.size} entries, not {got}"
-                )
-            return self._send_down(result, group.ids) if downlink and downlink.of == "update" else result
-
-    def _begin(self, invited: list[int]) -> None:
-        """Send the model to the workers that have not had it in this round."""
-        course, downlink = self._course, self.settings.downlink
-        new = [worker for worker in invited if worker not in course.invited]
-        course.invited.update(new)
-        if not new or self.settings.algorithm.decentralised:
-            return
-        with self.host.ledger.simulating():
-            if downlink and downlink.of == "model":
-                course.received = self._send_down(self.model.weights, new)
-            else:
-                self._announce("model", "", new, self.model.weights.nbytes)
-
-    def _send_down(self, vector: Tensor, workers: Iterable[int]) -> Tensor:
-        downlink, server = self.settings.downlink, self._server.scope("downlink")
-        assert downlink
-        received, size = self._on_server(lambda: downlink.compress(server, vector, self.model.layout))
-        self._announce("downlink", "", workers, size)
-        return received
-
-    def _announce(self, kind: Kind, label: str, workers: Iterable[int], size: int) -> None:
-        self.host.ledger.announce(kind, label, () if self.host.transport.rank else workers, size)
-
-    def _on_server(self, work: Callable[[], T]) -> T:
-        """Charge a call to the server's aggregation, less the time that it spends simulating workers."""
-        start = now() - self.host.ledger.simulating_seconds
-        result = work()
-        seconds = now() - self.host.ledger.simulating_seconds - start
-        self._course.aggregate_seconds += seconds
-        self.timer.add("aggregate", seconds)
-        return result
+        return self._server.aggregate(group, update, self.model.layout)
 
     def _start(self, worker: int, at: PerWorker[Tensor] | None) -> Tensor | None:
-        return at(worker) if at else self._course.received
+        return at(worker) if at else self._server.course.received
 
     def _work(self, worker: int) -> tuple[int, int]:
         """A worker's batches in a round, and about how many examples are in them."""

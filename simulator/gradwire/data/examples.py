@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradwire.data.normalisation import Normalisation
+
 Batch = tuple[Tensor, Tensor]
 Array = NDArray[Any]
 
@@ -19,14 +21,22 @@ Array = NDArray[Any]
 class Examples(ABC):
     """One split of a data set. It never changes: `subset`, `augmented` and `to` give another."""
 
+    normalisation: Normalisation | None = None  # of 8-bit images; other inputs are used as they are
+    draws = False  # whether reading an example is random in itself, as with a Dataset's own transforms
+
     def __init__(self, labels: Array) -> None:
         self.labels = labels.view()
         self.labels.flags.writeable = False  # later runs in this process share them
         self.rows: Array = np.arange(len(labels))  # where each example is in the underlying storage
-        self.augments = False
+        self.crops = False  # and flips
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def augments(self) -> bool:
+        """Whether a batch depends on the generator that it is given."""
+        return self.crops or self.draws
 
     @abstractmethod
     def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
@@ -46,10 +56,16 @@ class Examples(ABC):
         other.labels.flags.writeable = False
         return other
 
-    def augmented(self, augments: bool) -> Self:
+    def augmented(self, crops: bool) -> Self:
         """The same examples, with crop and flip turned on or off."""
         other = copy.copy(self)
-        other.augments = augments
+        other.crops = crops
+        return other
+
+    def normalised(self, normalisation: Normalisation) -> Self:
+        """The same images, normalised in another way."""
+        other = copy.copy(self)
+        other.normalisation = normalisation
         return other
 
     def sample(self) -> Tensor:

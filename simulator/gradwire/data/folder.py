@@ -33,7 +33,7 @@ class Folder(Source):
     crop: Literal["padded", "resized"] = "resized"
     image_size: Pixels = 224
     centre_crop: Annotated[Fraction, Ge(0.01)] = 0.875  # of the shorter side, where nothing is augmented
-    verify: bool | None = None  # decode every image before training; by default, where that is quick
+    verify: bool | None = None  # decode every image before training; by default, as many as is quick
 
     def files(self) -> None:
         """Any file in the tree may change, so each run lists it afresh."""
@@ -68,13 +68,12 @@ class Folder(Source):
         faults = [
             fault
             for split in (data.train, data.validation, data.test)
-            if isinstance(split, ImageFiles)
-            and (split.quick_count() == len(split) if self.verify is None else self.verify)
-            for fault in split.faults()
+            if isinstance(split, ImageFiles) and self.verify is not False
+            for fault in split.faults(everywhere=bool(self.verify))
         ]
         if faults:
             more = [f"{len(faults) - 20:,} more images cannot be read."] * (len(faults) > 20)
-            raise DataError("\n".join(faults[:20] + more))
+            raise DataError("\n".join([*faults[:20], *more, "Replace or remove what is broken."]))
         train = data.train.augmented(self.augment is not False)
         return replace(data, train=train, input_shape=(3, self.image_size, self.image_size))
 

@@ -86,6 +86,12 @@ def rekey_globals(*key: Key) -> None:
     rekey_torch(*key, device=torch.device("cpu"))
 
 
+def global_states() -> object:
+    """A value that changes whenever one of the global streams is drawn from."""
+    numpy_state = [np.asarray(part).tobytes() for part in np.random.get_state()]
+    return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()
+
+
 @contextmanager
 def keyed_globals(*key: Key) -> Iterator[None]:
     """Key the global streams for a block, and give the caller's back afterwards."""

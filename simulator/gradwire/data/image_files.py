@@ -13,16 +13,21 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from gradwire.data.augmentation import ResizedCrop, crop_and_flip
-from gradwire.data.examples import Array, Batch, Examples, spread
+from gradwire.data.examples import Array, Batch, Examples
+from gradwire.data.normalisation import IMAGENET, Normalisation
 from gradwire.errors import DataError
+from gradwire.randomness import numpy_rng
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # told by the content, whatever the suffix
-_IMAGENET = 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # mean and deviation
 _QUICK_FILES, _QUICK_BYTES = 20_000, 2**28  # what can be read in a few seconds
+_LATE_ADVICE = (
+    "Replace it, and the run can resume; remove it, and a new run is needed. "
+    "data.verify = true names all the broken images at once."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ class Framing:
 
 
 class ImageFiles(Examples):
-    """The files `names` under `root`, normalised as ImageNet is. `sizes` are in bytes."""
+    """The files `names` under `root`. `sizes` are in bytes."""
+
+    normalisation: Normalisation = IMAGENET
 
     def __init__(self, root: Path, names: list[str], sizes: list[int], labels: Array) -> None:
         super().__init__(labels)
@@ -60,15 +67,19 @@ class ImageFiles(Examples):
         self.root, self.framing, self.device = root, Framing(), torch.device("cpu")
 
     def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
-        rng, size = rng if self.augments else None, self.framing.size
+        rng, size = rng if self.crops else None, self.framing.size
         pixels = np.empty((len(indices), size, size, 3), np.uint8)
         for place, row in enumerate(self.rows[indices]):
-            # Four times the size leaves the smallest usual crop a pixel for each of its own.
-            pixels[place] = np.asarray(self.framing.apply(read_image(self._path(row), 4 * size), rng))
+            try:
+                # Four times the size leaves the smallest usual crop a pixel for each of its own.
+                image = read_image(self._path(row), 4 * size)
+            except DataError as error:
+                raise DataError(f"{error} {_LATE_ADVICE}") from None
+            pixels[place] = np.asarray(self.framing.apply(image, rng))
         images = torch.from_numpy(pixels).to(self.device)
         if rng is not None and not self.framing.crop:
             images = crop_and_flip(images, rng)
-        mean, deviation = _IMAGENET[:, None].repeat(1, size, 1).to(self.device)
+        mean, deviation = self.normalisation.for_bytes(size, 3).to(self.device)
         inputs = images.float().sub_(mean).div_(deviation).permute(0, 3, 1, 2)
         return inputs, torch.from_numpy(self.labels[indices]).to(self.device)
 
@@ -84,32 +95,34 @@ class ImageFiles(Examples):
         return other
 
     def sample(self) -> Tensor:
-        """A digest of every file's size, and of as many files' bytes as are quick to read.
+        """A digest of the bytes of the files that are quick to read.
 
-        Times and paths are left out, so that a copy of the folder is the same data.
+        Times and paths are left out, so that a copy of the folder is the same data. So are the other files,
+        so that a run can resume once an image that stopped it is replaced.
         """
-        digest = hashlib.sha256(self.sizes[self.rows].tobytes())
-        for row in self.rows[spread(len(self), self.quick_count())]:
+        digest = hashlib.sha256()
+        for row in self._quick_rows():
             try:
                 digest.update(self._path(row).read_bytes())
             except OSError as error:
                 raise DataError(f"cannot read {self._path(row)}: {error.strerror}.") from None
         return torch.tensor(list(digest.digest()))
 
-    def quick_count(self) -> int:
-        """How many of the files can be read in a few seconds."""
-        fitting = len(self) * _QUICK_BYTES // int(self.sizes[self.rows].sum())
-        return min(len(self), _QUICK_FILES, max(fitting, 16))
-
-    def faults(self) -> list[str]:
-        """Decode every file, and say what is wrong with each that fails."""
+    def faults(self, everywhere: bool) -> list[str]:
+        """Decode every file, or those that are quick to read, and say what is wrong with each that fails."""
         found = []
-        for row in self.rows:
+        for row in self.rows if everywhere else self._quick_rows():
             try:
                 read_image(self._path(row), 1)
             except DataError as error:
                 found.append(str(error))
         return found
+
+    def _quick_rows(self) -> Array:
+        """As many as can be read in a few seconds, from all over. The other files' sizes do not matter."""
+        rows = self.rows[numpy_rng("data", "quick").permutation(len(self))[:_QUICK_FILES]]
+        count = int(np.searchsorted(self.sizes[rows].cumsum(), _QUICK_BYTES)) + 1
+        return np.sort(rows[: max(count, 16)])
 
     def _path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.names[row])
@@ -129,7 +142,7 @@ def read_image(path: Path, least: int) -> Image.Image:
         problem = "it is damaged, or not an image"
     except Exception as error:  # each decoder has its own
         problem = str(getattr(error, "strerror", None) or error).rstrip(".")
-    raise DataError(f"cannot read the image {path}: {problem}. Replace or remove it.")
+    raise DataError(f"cannot read the image {path}: {problem}.")
 
 
 def _in_colour(image: Image.Image) -> Image.Image:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradwire.data.augmentation import crop_and_flip
 from gradwire.data.examples import Array, Batch, Examples, spread
+from gradwire.data.normalisation import Normalisation
 
 _SAMPLE_BYTES = 2**21
 
@@ -23,7 +24,7 @@ class Arrays(Examples):
         self.inputs = torch.from_numpy(inputs)
 
     def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
-        inputs = self._prepare(self._stored(indices), rng if self.augments else None)
+        inputs = self._prepare(self._stored(indices), rng if self.crops else None)
         return inputs, torch.from_numpy(self.labels[indices]).to(inputs.device)
 
     def to(self, device: torch.device | str) -> Self:
@@ -51,9 +52,13 @@ class Images(Arrays):
         self, images: Array, labels: Array, mean: Sequence[float], deviation: Sequence[float]
     ) -> None:
         super().__init__(images, labels)
-        # Repeated along a row of pixels: broadcasting over three channels alone does not vectorise.
-        statistics = 255 * torch.tensor([mean, deviation], dtype=torch.float64)
-        self.statistics = statistics.float()[:, None].repeat(1, images.shape[2], 1)
+        self.normalisation = Normalisation(tuple(mean), tuple(deviation))
+        self.statistics = self.normalisation.for_bytes(*images.shape[2:])
+
+    def normalised(self, normalisation: Normalisation) -> Self:
+        other = super().normalised(normalisation)
+        other.statistics = normalisation.for_bytes(*self.inputs.shape[2:]).to(self.inputs.device)
+        return other
 
     def to(self, device: torch.device | str) -> Self:
         other = super().to(device)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from gradwire.data.augmentation import ResizedCrop
 from gradwire.data.examples import Array, Batch, Examples
+from gradwire.data.normalisation import Normalisation
 
 
 class Resized(Examples):
@@ -17,13 +18,13 @@ class Resized(Examples):
 
     def __init__(self, whole: Examples, size: tuple[int, ...], crop: ResizedCrop | None) -> None:
         super().__init__(whole.labels)
-        self.whole, self.size, self.crop = whole.augmented(crop is None), size, crop
-        self.augments = whole.augments
+        self.whole, self.size, self.crop = whole, size, crop
+        self.crops, self.draws, self.normalisation = whole.crops, whole.draws, whole.normalisation
 
     def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
-        rng = rng if self.augments else None
-        images, targets = self.whole.batch(self.rows[indices], rng)
-        if rng is None or self.crop is None:
+        whole = self.whole.augmented(self.crops and self.crop is None)
+        images, targets = whole.batch(self.rows[indices], rng)
+        if rng is None or self.crop is None or not self.crops:
             return self._resize(images), targets
         crops = images.new_empty(len(images), images.shape[1], *self.size)
         for place, image in enumerate(images):
@@ -35,6 +36,11 @@ class Resized(Examples):
     def to(self, device: torch.device | str) -> Self:
         other = copy.copy(self)
         other.whole = self.whole.to(device)
+        return other
+
+    def normalised(self, normalisation: Normalisation) -> Self:
+        other = super().normalised(normalisation)
+        other.whole = self.whole.normalised(normalisation)
         return other
 
     def sample(self) -> Tensor:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import os
+import platform
 import tempfile
 import time
 from collections.abc import Callable
@@ -53,11 +54,13 @@ def shared(key: object, read: Callable[[], Named]) -> Named:
 
 
 def _folder() -> Path:
-    """This user's own, cleared of what killed jobs have left, or a loss of power may have damaged."""
+    """This user's on this machine, cleared of what killed jobs have left, or a loss of power may have damaged."""
     folder = Path(tempfile.gettempdir(), f"gradwire-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
     if folder.is_symlink() or folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o077:
         raise PermissionError(f"{folder} is not private.")
+    folder /= platform.node()  # machines may share $TMPDIR, and must not remove what another has mapped
+    folder.mkdir(exist_ok=True)
     oldest = max(time.time() - _ABANDONED_SECONDS, psutil.boot_time())
     for file in folder.iterdir():
         with suppress(OSError):

@@ -15,6 +15,7 @@ from gradwire.data.checks import as_targets, count_classes
 from gradwire.data.examples import Array, Batch, Data, Examples, spread
 from gradwire.data.functions import (
     absolute,
+    global_states,
     keyed_globals,
     load_function,
     match_arguments,
@@ -95,8 +96,10 @@ class DatasetExamples(Examples):
             raise DataError(f"{where} is empty.")
         self.dataset, self.where, self.device = dataset, where, torch.device("cpu")
         with keyed_globals("data"):
+            before = global_states()
             self.shape = tuple(self._input(self._pair(0)[0], 0).shape)
             labels = self._labels()
+            self.draws = global_states() != before
         self.classes = _stated_classes(dataset) if labels.dtype.kind != "f" else None
         super().__init__(as_targets(labels, where, self.classes))
 
@@ -119,7 +122,7 @@ class DatasetExamples(Examples):
         if not (finite := stacked.isfinite()).all():
             row = rows[int(finite.logical_not().nonzero()[0, 0])]
             raise DataError(f"{self.where} has NaN or an infinity in example {row}. Mend or remove it.")
-        if self.augments and rng is not None:
+        if self.crops and rng is not None:
             stacked = crop_and_flip(stacked.permute(0, 2, 3, 1), rng).permute(0, 3, 1, 2)
         return stacked.to(self.device), torch.from_numpy(targets).to(self.device)
 

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from gradwire import registry
+from gradwire.data import Data
 from gradwire.data.functions import absolute, keyed_globals, load_function, match_arguments, parameters
 from gradwire.errors import ConfigError, suggest
 from gradwire.models.zoo import MODELS, torchvision_name
 from gradwire.options import Options, Positive, convert
-from gradwire.transfer import weights
+from gradwire.transfer import inputs, weights
 from gradwire.transfer.heads import Head
 
 
@@ -27,6 +28,7 @@ class Model(Options):
     name: str = "cnn"
     sync_batchnorm: bool = field(default=False, kw_only=True)
     weights: str | None = field(default=None, kw_only=True)
+    normalisation: inputs.Choice | None = field(default=None, kw_only=True)
     head: Head | None = field(default=None, kw_only=True)
     freeze: bool = field(default=False, kw_only=True)
     unfreeze_after: Positive | None = field(default=None, kw_only=True)  # epochs
@@ -85,6 +87,10 @@ class Model(Options):
             hints = typing.get_type_hints(MODELS[name], include_extras=True)
             arguments = {key: convert(key, hints[key], value) for key, value in arguments.items()}
         object.__setattr__(self, "arguments", arguments)
+
+    def normalised(self, data: Data) -> Data:
+        """`data` as this model takes it: by default, normalised as its weights were trained."""
+        return inputs.normalised(data, self.normalisation, self.weights)
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
         """A new model on the CPU, whose weights depend on `seed` and this table alone."""

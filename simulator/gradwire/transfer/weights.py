@@ -54,10 +54,15 @@ def resolve(text: str) -> str:
     return f"hf:{text}" if re.fullmatch(_OWNER_AND_NAME, text) and not local else str(path)
 
 
+def run_folder(source: str) -> Path | None:
+    """The run's folder that this source is, or is in."""
+    folder = Path(source) if os.path.isdir(source) else Path(source).parent
+    return folder if os.path.isabs(source) and os.path.isfile(folder / "metrics.h5") else None
+
+
 def earlier_model(source: str) -> dict[str, Any] | None:
     """The `[model]` table of the run whose folder this source is, or is in."""
-    folder = Path(source) if os.path.isdir(source) else Path(source).parent
-    if not (os.path.isabs(source) and os.path.isfile(folder / "metrics.h5")):
+    if not (folder := run_folder(source)):
         return None
     try:
         return dict(tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["model"])
@@ -95,7 +100,7 @@ def read(source: str, torchvision_name: str | None) -> State:
     """The tensors of a source, by the names that it has for them. No code is run from a file."""
     if source.startswith("torchvision"):
         return _read_file(_from_torchvision(source.partition(":")[2] or "DEFAULT", torchvision_name))
-    return _read_file(_from_hub(source[3:]) if source.startswith("hf:") else find_file(source))
+    return _read_file(from_hub(source[3:]) if source.startswith("hf:") else find_file(source))
 
 
 def find_file(source: str) -> Path:
@@ -109,7 +114,8 @@ def find_file(source: str) -> Path:
         if os.path.isfile(path / name):
             return path / name
     if os.path.isfile(path / "metrics.h5"):
-        raise ConfigError(f"the run in {path} has not finished, so it has no model.pt.", KEY)
+        advice = f" Its best model so far is {path / 'best.pt'}." * os.path.isfile(path / "best.pt")
+        raise ConfigError(f"the run in {path} has not finished, so it has no model.pt.{advice}", KEY)
     raise ConfigError(f"{path} holds none of model.pt, {', '.join(_HUB_FILES)}. Name the file itself.", KEY)
 
 
@@ -140,26 +146,35 @@ def _from_torchvision(tag: str, name: str | None) -> Path:
     return file
 
 
-def _from_hub(place: str) -> Path:
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise ConfigError(f"a Hugging Face repository needs huggingface_hub. {_INSTALL}", KEY) from None
-    repository, _, revision = place.partition("@")
+def from_hub(place: str) -> Path:
+    """The weights in a Hugging Face repository."""
     problem = f"it has neither {' nor '.join(_HUB_FILES)}"
     for name in _HUB_FILES:
         try:
-            return Path(hf_hub_download(repository, name, revision=revision or None))
-        except errors.LocalEntryNotFoundError:
-            problem = "it is not in the cache, and the hub cannot be reached or refuses it"
-        except errors.EntryNotFoundError:
-            continue
-        except Exception as error:  # the hub's HTTP client, whose errors these are, differs between versions
-            problem = " ".join(str(error).split("\n\n")[:2]).partition("\n")[0].rstrip(".")
-            break
+            if file := hub_file(place, name):
+                return file
+        except ConfigError as error:
+            problem = error.problem
     raise ConfigError(
         f'cannot get the Hugging Face repository "{place}": {problem}. For a folder, write "./{place}".', KEY
     )
+
+
+def hub_file(place: str, name: str) -> Path | None:
+    """One file of a repository, by way of the cache. None if the hub says that there is no such file."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ConfigError(f"it needs huggingface_hub. {_INSTALL}") from None
+    repository, _, revision = place.partition("@")
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision or None))
+    except errors.LocalEntryNotFoundError:
+        raise ConfigError("it is not in the cache, and the hub cannot be reached or refuses it") from None
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # the hub's HTTP client, whose errors these are, differs between versions
+        raise ConfigError(" ".join(str(error).split("\n\n")[:2]).partition("\n")[0].rstrip(".")) from None
 
 
 def _read_file(path: Path) -> State:
