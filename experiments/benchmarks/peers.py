@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def pfl(
     rounds: int,
     seed: int = 0,
     memory: bool = False,
-    gpu: bool = False,
+    alone_on: str | None = None,
 ) -> Result:
     with socket.create_server(("127.0.0.1", 0)) as free:
         addresses = ",".join([f"127.0.0.1:{free.getsockname()[1]}"] * limits.cores())
@@ -40,7 +41,7 @@ def pfl(
         {"PFL_WORKER_RANK": str(rank), "PFL_WORKER_ADDRESSES": addresses, "PFL_PYTORCH_DEVICE": "cpu"}
         for rank in range(limits.cores())
     ]
-    ranks = [{"PFL_PYTORCH_DEVICE": "cuda"}] if gpu else ranks
+    ranks = [{"PFL_PYTORCH_DEVICE": alone_on}] if alone_on else ranks
     return measuring.peer([python, HERE / "peer_pfl.py", data, model, cohort, rounds, seed], ranks, memory)
 
 
@@ -129,10 +130,12 @@ def main() -> None:
             "F on a GPU, gradwire": alone,
             "The same, 50 workers at once": partial(alone, "workers_at_once=50"),
         }
-        compare(("F on a GPU, pfl", partial(theirs, "cnn", 50, 12, gpu=True)), runs, repeats)
+        compare(("F on a GPU, pfl", partial(theirs, "cnn", 50, 12, alone_on="cuda")), runs, repeats)
     if "accuracy" in options.workloads:
-        for seed in range(repeats):
-            pair = theirs("cnn", 50, 100, seed), federated("rounds=100", "eval_every=100", f"seed={seed}")
+        with ThreadPoolExecutor(limits.cores()) as pool:  # nothing is timed, so pfl's seeds share the cores
+            peers = list(pool.map(partial(theirs, "cnn", 50, 100, alone_on="cpu"), range(repeats)))
+        for seed, peer in enumerate(peers):
+            pair = peer, federated("rounds=100", "eval_every=100", f"seed={seed}")
             print(
                 f"F after 100 rounds, seed {seed}: pfl {pair[0].accuracy:.2%}, gradwire {pair[1].accuracy:.2%}.",
                 flush=True,
