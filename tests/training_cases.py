@@ -1,8 +1,7 @@
 """Small runs that between them use every algorithm and every kind of state, and how to compare two runs."""
 
-import numpy as np
-
-from gradwire import read_log, registry
+from gradwire import registry
+from gradwire.testing.folders import differences as differences
 
 BASE = {
     "workers": 6,
@@ -84,24 +83,3 @@ CASES = {
 
 def config(case, **changes):
     return BASE | CASES[case] | changes
-
-
-def differences(one, other):
-    """The files and the columns, measured times aside, in which two runs' folders differ."""
-    files = [name for name in ("model.pt", "personal.pt") if (one / name).exists() or name == "model.pt"]
-    found = [name for name in files if (one / name).read_bytes() != (other / name).read_bytes()]
-    ours, theirs = (_columns(folder) for folder in (one, other))
-    for name in ours | theirs:
-        a, b = ours.get(name), theirs.get(name)
-        if a is None or b is None or not np.array_equal(a, b, equal_nan=a.dtype.kind == "f"):
-            found.append(name)
-    return found
-
-
-def _columns(folder):
-    return {
-        f"{table}/{name}": values
-        for table, columns in read_log(folder).tables.items()
-        for name, values in columns.items()
-        if table != "timers" and (not name.endswith("seconds") or name == "decided_seconds")
-    }

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from gradwire import read_log
+from gradwire import Timer, read_log
 
 WARM_UP_ROUNDS = 2
 
@@ -29,6 +31,8 @@ class Result:
     first_seconds: float  # and until it ends
     memory_bytes: int
     accuracy: float | None
+    model_checksum: int = 0
+    bookkeeping: float = 0.0  # the share of the rounds' time that timers and metrics take
 
 
 def gradwire(arguments: Sequence[object], memory: bool = False) -> Result:
@@ -51,10 +55,19 @@ def gradwire(arguments: Sequence[object], memory: bool = False) -> Result:
             "-q",
         ]
         _, peak = _watch([subprocess.Popen(command, stdout=subprocess.PIPE)], memory, look)
-        tables = read_log(folder, ["train", "eval"]).tables
+        tables = read_log(folder, ["train", "eval", "timers"]).tables
+        checksum = zlib.crc32(Path(folder, "model.pt").read_bytes())
     seconds = tables["train"]["seconds"]
     accuracy = float(tables["eval"]["top1_accuracy"][-1]) if tables["eval"] else None
-    return Result(_steady(seconds), first[0] - seconds[0], first[0], peak, accuracy)
+    return Result(
+        _steady(seconds),
+        first[0] - seconds[0],
+        first[0],
+        peak,
+        accuracy,
+        checksum,
+        _bookkeeping(tables["timers"]),
+    )
 
 
 def peer(command: Sequence[object], environments: Sequence[dict[str, str]], memory: bool = False) -> Result:
@@ -78,6 +91,20 @@ def peer(command: Sequence[object], environments: Sequence[dict[str, str]], memo
 def spread(values: Sequence[float], form: str = ".2f") -> str:
     """The median, and the range."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def _bookkeeping(timers: dict[str, np.ndarray]) -> float:
+    timer = Timer()
+
+    def block() -> None:
+        with timer("empty"):
+            pass
+
+    each = min(timeit.repeat(block, number=1000, repeat=5)) / 1000
+    metrics, rounds = (
+        timers["seconds"][timers["label"] == name].sum() for name in ("batch.evaluate", "round")
+    )
+    return float((metrics + each * timers["calls"].sum()) / rounds)
 
 
 def _steady(seconds: np.ndarray) -> float:

@@ -62,6 +62,8 @@ def compare(baseline: tuple[str, Runner], others: dict[str, Runner], repeats: in
         ratios = [turn[baseline[0]].round_seconds / turn[name].round_seconds for turn in turns]
         ratio = spread(ratios) if name != baseline[0] else ""
         print(f"| {name} | {spread(seconds, '.3f')} | {ratio} | {memory[name] / 1e9:.2f} |", flush=True)
+    for name in others:
+        print(f"{name}: timers and metrics take {turns[-1][name].bookkeeping:.1%}.", file=sys.stderr)
     return {name: [turn[name] for turn in turns] for name in runners}
 
 

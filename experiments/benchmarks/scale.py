@@ -21,11 +21,13 @@ def main(data: str) -> None:
     print("| Run | Seconds a round | Times as fast | Memory, GB |\n|---|---|---|---|")
     million = ("1,000,000 clients, cohort 1,000", clients(10**6, 1000, 12))
     compare(("1,000 clients, cohort 1,000", clients(1000, 1000, 12)), dict([million]), 3)
-    compare(million, {"1,000,000 clients, cohort 10,000": clients(10**6, 10_000, 4)}, 2)
+    compare(million, {"1,000,000 clients, cohort 10,000": clients(10**6, 10_000, 5)}, 3)
 
     scaffold = partial(clients, 4000, 1000, 7, "algorithm={name=scaffold}")
     spilling = {"the same, in 20 MB a process": scaffold("state_memory=20MB")}
-    compare(("SCAFFOLD, 4,000 clients, cohort 1,000", scaffold()), spilling, 1)
+    results = compare(("SCAFFOLD, 4,000 clients, cohort 1,000", scaffold()), spilling, 1)
+    if len({runs[0].model_checksum for runs in results.values()}) > 1:
+        sys.exit("spilling changes the weights")
 
     many = ours(data, "cifar10-sgd", "workers=1024", "rounds=1", memory=True)
     print(

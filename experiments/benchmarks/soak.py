@@ -19,10 +19,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import h5py
-import numpy as np
 import psutil
 
 from gradwire import read_log
+from gradwire.testing.folders import differences
 from gradwire_experiments import run
 
 COMMON = [
@@ -94,18 +94,6 @@ def kill(job: psutil.Popen, out: Path, rng: random.Random) -> bool:
     if "warning" in errors or (not killed and job.returncode):
         sys.exit(f"{out.name} did not resume cleanly:\n{errors}")
     return killed
-
-
-def differences(one: Path, other: Path) -> list[str]:
-    """The weights' files and the columns, measured times aside, in which two runs differ."""
-    found = [path.name for path in one.glob("*.pt") if path.read_bytes() != (other / path.name).read_bytes()]
-    theirs = read_log(other).tables
-    for table, columns in read_log(one).tables.items():
-        for name, values in columns.items():
-            timed = table == "timers" or name.endswith("seconds")
-            if not (timed or np.array_equal(values, theirs[table][name], equal_nan=values.dtype.kind == "f")):
-                found.append(f"{table}/{name}")
-    return found
 
 
 def main() -> None:
