@@ -176,12 +176,18 @@ def test_a_normalisation_that_cannot_be_applied_is_refused(data, choice, message
 
 
 def test_a_slim_network_is_probed_at_its_own_width(tmp_path):
-    evolution = {"name": "kels", "generations": 1}
-    run({"rounds": 1, "data": DATA, "model": "resnet20", "evolution": evolution}, out=tmp_path / "first")
+    model, evolution = {"name": "cnn", "head": [10]}, {"name": "kels", "generations": 1}
+    run({"rounds": 1, "data": DATA, "model": model, "evolution": evolution}, out=tmp_path / "first")
     slim = torch.load(file := tmp_path / "first/slim.pt")
+    assert same(slim, create(weights=file).state_dict())
+    assert create(weights=file, classes=5)(torch.ones(2, *SHAPE)).shape == (2, 5)
     run("linear-probe", {"data": DATA, "epochs": 1, "model.weights": file}, out=tmp_path / "probe")
     probe = create(weights=tmp_path / "probe").state_dict()
-    assert same(slim, probe, without="fc.") and probe["fc.weight"].shape == slim["fc.weight"].shape != (3, 64)
+    assert same(slim, probe, without="10.") and probe["10.weight"].shape == (3, 103)
+    with pytest.raises(ConfigError, match=r"slim\.pt does not fit cnn.*data\.image_size"):
+        create((2, 8, 8), weights=file)
+    with torch.device("meta"):
+        assert create(weights=file)[10][0].weight.shape == (8, 103)
 
 
 def test_torchvisions_weights_are_downloaded_once_and_checked(tmp_path, monkeypatch):

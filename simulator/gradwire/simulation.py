@@ -114,7 +114,8 @@ class Simulation:
         if self.settings.private and self.model.buffers:
             raise ConfigError(
                 "has BatchNorm statistics or other buffers, which are averaged without noise and would void the "
-                'privacy guarantee. Use norm = "group", or keep them on the workers: personal = "norm".',
+                'privacy guarantee. Use norm = "group" (in a head, "layer"), or keep them on the workers: '
+                'personal = "norm".',
                 "model",
             )
         self._trainer = Trainer(self.dispatcher, self.shards, self.settings, self.host)

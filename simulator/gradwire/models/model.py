@@ -128,7 +128,8 @@ class Model(Options):
             from gradwire.transfer.adapting import adapt  # it needs this package
 
             with keyed_globals(seed, "head"):
-                adapt(model, self, arguments.get("num_classes", classes), torchvision_name(self.name))
+                outputs = arguments.get("num_classes", classes)
+                adapt(model, self, input_shape, outputs, torchvision_name(self.name))
         return model
 
     def _function(self) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradwire.errors import ConfigError
+from gradwire.flat import evaluating
 from gradwire.resizing import is_narrower, resize
 from gradwire.transfer import weights
 from gradwire.transfer.freezing import freeze
@@ -20,9 +21,16 @@ if TYPE_CHECKING:
     from gradwire.models import Model
 
 _POSITIONS = "encoder.pos_embedding"  # of torchvision's vision transformer
+_ADVICE = "Set model.name, its options and data.image_size as they were for these weights."
 
 
-def adapt(module: nn.Module, table: "Model", classes: int | None, torchvision_name: str | None) -> None:
+def adapt(
+    module: nn.Module,
+    table: "Model",
+    input_shape: tuple[int, ...],
+    classes: int | None,
+    torchvision_name: str | None,
+) -> None:
     """Change `module` as the keys `weights`, `head` and `freeze` say. On the meta device, no values are loaded."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConfigError(
@@ -41,12 +49,18 @@ def adapt(module: nn.Module, table: "Model", classes: int | None, torchvision_na
     if source and (slim or not meta):
         with torch.device("cpu"):
             state = translated(weights.read(source, torchvision_name), module.state_dict())
+        state = {key: tensor.to("meta") for key, tensor in state.items()} if meta else state
     if slim and name:
-        _narrow(module, {key: t.to("meta") for key, t in state.items()} if meta else state, name)
+        _narrow(module, state, name)
     if head and name:
         module.set_submodule(name, head.create(module.get_submodule(name), table.sync_batchnorm))
+        if slim and not table.head:
+            _narrow_hidden(module, state, name)
     if source and not meta:
-        _load(module, state, name, keeps_head=table.head is None, what=f"{source} does not fit {table.name}")
+        what = f"{source} does not fit {table.name}"
+        _load(module, state, name, keeps_head=table.head is None, what=what)
+        if slim:
+            _try_slim(module, input_shape, what)
     if hasattr(module, "transform_input") and any(each.startswith("torchvision") for each, _ in history):
         module.transform_input = True  # type: ignore[assignment]  # as torchvision trained its Inceptions
     if table.freeze and name:
@@ -67,6 +81,23 @@ def _narrow(module: nn.Module, state: State, head: str) -> None:
         module.set_submodule(head, linear_like(module.get_submodule(head), inputs))
 
 
+def _narrow_hidden(module: nn.Module, state: State, head: str) -> None:
+    """A slim network's MLP head is slim too. One for another number of classes is not kept, so it stays new."""
+    classifier, own = _split(state, head)[1], _split(module.state_dict(), head)[1]
+    last_bias = next(reversed(own))
+    if classifier.keys() == own.keys() and classifier[last_bias].shape == own[last_bias].shape:
+        resize(module, classifier)
+
+
+def _try_slim(module: nn.Module, input_shape: tuple[int, ...], what: str) -> None:
+    """Its layers have taken the file's shapes, so only a forward pass shows whether they suit these inputs."""
+    try:
+        with evaluating(module):
+            module(torch.zeros(2, *input_shape))
+    except RuntimeError as error:
+        raise ConfigError(f"{what}: {error}. {_ADVICE}", weights.KEY) from None
+
+
 def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, what: str) -> None:
     """The backbone must be there whole, with nothing left over. The head is loaded only if all of it fits."""
     own = module.state_dict()
@@ -78,7 +109,7 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
     if keeps_head and not _misfits(classifier, own_classifier):
         backbone |= classifier
     if problems or not backbone:
-        advice = "Set model.name and its options to the model that they are from."
+        advice = _ADVICE
         if any(problem.startswith("conv1.weight is 64×3×7×7") for problem in problems):
             advice = (
                 'They are for the ImageNet form of a ResNet, such as model.name = "torchvision/resnet18".'
