@@ -15,7 +15,7 @@ from gradwire.data.resident import Arrays
 from gradwire.transport import connect
 
 SIZES = (1, 6, 3)  # of the workers' shards; a lone example is no batch to BatchNorm
-CHANNELS = (2, 4, 5)
+CHANNELS = (2, 4, 5, 3)
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,14 @@ class Descent(Algorithm):
         sim.model.weights.sub_(sim.aggregate(group, sim.gradients(group)), alpha=0.1)
 
 
+class Direct(nn.Module):
+    def forward(self, x):
+        return torch.batch_norm(x, None, None, None, None, True, 0.1, eps=1e-5, cudnn_enabled=False)
+
+
 def network():
     torch.manual_seed(0)
-    first, second, third = CHANNELS
+    first, second, third, classes = CHANNELS
     return nn.Sequential(
         nn.BatchNorm2d(first),
         nn.Conv2d(first, second, 3),
@@ -38,7 +43,8 @@ def network():
         nn.Flatten(),
         nn.Linear(second * 4, third),
         nn.BatchNorm1d(third, track_running_stats=False),
-        nn.Linear(third, 3),
+        nn.Linear(third, classes),
+        Direct(),
     )
 
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradwire import Dispatcher, Settings, Simulation, Timer, fast
+from gradwire import ConfigError, Dispatcher, Settings, Simulation, Timer, fast
 from gradwire.data import Source
 from gradwire.fast.convolution import Convolution
 from gradwire.fast.rewrites import Rewrites
@@ -33,7 +33,7 @@ def assert_near(ours, exact, tolerance=2e-6):
 @pytest.mark.parametrize("padding", [0, 1])
 @pytest.mark.parametrize(
     ("images", "inputs", "outputs", "height", "width"),
-    [(1, 16, 16, 3, 3), (3, 16, 48, 7, 4), (2, 48, 80, 5, 9), (32, 16, 16, 32, 32)],
+    [(1, 16, 16, 3, 3), (3, 16, 48, 7, 4), (2, 48, 80, 5, 9), (9, 16, 16, 32, 32)],
 )
 def test_the_faster_convolutions_are_the_convolution(
     images, inputs, outputs, height, width, padding, density
@@ -47,6 +47,18 @@ def test_the_faster_convolutions_are_the_convolution(
     for a, b in zip(
         torch.autograd.grad(y, ours, g), torch.autograd.grad(truth, exact, g.double()), strict=True
     ):
+        assert_near(a, b)
+
+
+@pytest.mark.parametrize("density", [1, 0.1])
+def test_a_convolution_takes_any_stride_of_a_lone_row_and_a_gradient_under_autocast(density):
+    x = torch.randn(2 * 9 * 64).as_strided((2, 64, 1, 9), (9 * 64, 1, 1, 64)).requires_grad_()
+    weight = torch.randn(64, 64, 3, 3, requires_grad=True)
+    y, truth = Convolution.apply(1, x, weight), F.conv2d(x.double(), weight.double(), padding=1)
+    g = torch.randn(y.shape) * (torch.rand(y.shape) < density)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = torch.autograd.grad(y, [x, weight], g)
+    for a, b in zip(ours, torch.autograd.grad(truth, [x, weight], g.double()), strict=True):
         assert_near(a, b)
 
 
@@ -110,6 +122,24 @@ def test_the_faster_batchnorm_is_batchnorm(after, shape, offset):
     assert_near(
         *(torch.autograd.grad(found[0].square().sum(), x)[0] for found in (ours, expected)), 50 * tolerance
     )
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda y, _: y.register_hook(torch.zeros_like),
+        lambda y, _: y.retain_grad(),
+        lambda y, z: torch.autograd.grad(z.sum() + y.sum(), y, retain_graph=True),
+    ],
+)
+@pytest.mark.parametrize(("first", "second"), [(nn.BatchNorm2d(16), F.relu), (F.relu, nn.MaxPool2d(2))])
+def test_asking_too_late_for_a_gradient_that_is_never_formed_is_an_error(ask, first, second):
+    x = torch.randn(8, 16, 32, 32).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with Rewrites():
+        z = second(y := first(x))
+        ask(z, z), ask(x, z)
+        with pytest.raises(ConfigError, match="rewrite = false"):
+            ask(y, z)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "width"), [(1, 1, 1), (7, 3, 37), (10, 34, 4115), (16, 17, 16)])

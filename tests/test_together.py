@@ -1,6 +1,7 @@
 """Workers in one batched step, beside the same workers one at a time."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -8,15 +9,37 @@ from torch import nn
 
 from gradwire import ConfigError, Settings, Simulation
 from gradwire.data import Source
+from gradwire.plugins import Attack
 
 DATA = {"name": "synthetic", "examples": 75, "test_examples": 4, "shape": [2, 6, 6], "augment": True}
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
+class Tracking(nn.Module):
+    """It replaces its buffer, where BatchNorm changes its own in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.level = (self.level + x.detach().mean()) / 2
+        return x - self.level
+
+
+@dataclass(frozen=True)
+class Blurring(Attack):
+    def poison(self, batch, classes):
+        return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
 def network():
     torch.manual_seed(0)
     layers = [nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 10))
+    twice, tied = nn.Linear(16, 16), nn.Linear(16, 16)
+    tied.weight = twice.weight
+    return nn.Sequential(*layers, Tracking(), nn.Flatten(), twice, twice, tied, nn.Linear(16, 10))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -27,6 +50,7 @@ def network():
         ({"algorithm": {"momentum": 0.9}, "aggregator": "powersgd"}, 2 + 2 + 3),
         ({"algorithm": "fedavg"}, 3 * 3 * 3),
         ({"algorithm": "fedavg", "cohort": 5, "attack": {"name": "alie", "workers": 2}}, None),
+        ({"attack": Blurring(workers=3)}, None),
         ({"algorithm": "scaffold"}, 3 * 7 * 3),  # its steps are corrected, so they are taken one at a time
     ],
 )
@@ -54,6 +78,16 @@ def test_they_train_as_they_do_alone(device, settings, passes):
     assert passes in (None, len(calls))
 
 
+def test_many_inputs_are_fetched_a_step_at_a_time_with_the_same_result(monkeypatch):
+    settings = Settings(workers=3, batch_size=9, workers_at_once=3, algorithm="fedavg", device="cpu")
+    whole, streamed = (Simulation(network(), Source.build(DATA).load(), settings) for _ in range(2))
+    whole.step()
+    monkeypatch.setattr("gradwire.together._MOST_ENTRIES", 3 * 25 * 72 - 1)
+    monkeypatch.delattr("gradwire.batches.Batches.joined")
+    streamed.step()
+    torch.testing.assert_close(whole.model.weights, streamed.model.weights)
+
+
 def test_each_worker_has_dropout_of_its_own():
     data = Source.build(DATA | {"examples": 2, "augment": False}).load()
     model = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(72, 10))
@@ -62,6 +96,19 @@ def test_each_worker_has_dropout_of_its_own():
     group = sim.sample()
     first, second = (gradient[:72] != 0 for gradient in group.gather(sim.gradients(group)))
     assert 10 < (first != second).sum() < 62
+
+
+def test_a_group_can_be_asked_after_another_has_been_opened():
+    data, found = Source.build(DATA).load(), []
+    for most in (4, 1):
+        sim = Simulation(
+            network(), data, Settings(workers=4, batch_size=4, workers_at_once=most, device="cpu")
+        )
+        sim.host.begin_round()
+        groups = [sim.group([0, 1]), sim.group([2, 3])]
+        gradients = [sim.gradients(group) for group in groups]
+        found.append([group.mean(each) for group, each in zip(groups, gradients, strict=True)])
+    torch.testing.assert_close(*found)
 
 
 class Branching(nn.Linear):

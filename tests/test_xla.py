@@ -78,6 +78,20 @@ def test_a_step_is_one_graph_that_is_compiled_once_for_each_batch_size(algorithm
 
 
 @installed
+def test_a_layer_listed_twice_an_unused_parameter_and_instancenorm_match_eager_pytorch():
+    states = []
+    for device in ("xla", "cpu"):
+        torch.manual_seed(0)
+        twice, norm = nn.Conv2d(3, 3, 1), nn.InstanceNorm2d(3, track_running_stats=True)
+        model = nn.Sequential(twice, norm, twice, nn.Flatten(), nn.Linear(192, 10))
+        model.unused = nn.Parameter(torch.ones(3))
+        sim = Simulation(model, Source.build(DATA).load(), Settings(device=device, workers=2))
+        sim.step()
+        states.append(sim.dispatcher.state_dict())
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+
+
+@installed
 def test_dropout_is_keyed_by_round_and_worker():
     def weights(seed, reverse):
         torch.manual_seed(0)

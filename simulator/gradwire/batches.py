@@ -51,11 +51,18 @@ class Batches:
                     order = rng.permutation(self._shards[worker])
             yield order[index * size : (index + 1) * size]
 
+    def each(self, worker: int, parts: Sequence[Array]) -> Iterator[Batch]:
+        """What `draw` would give for these indices, neither timed nor counted."""
+        rng = self._augmenting(worker)
+        return (self._fetch(worker, part, rng) for part in parts)
+
     def joined(self, worker: int, parts: Sequence[Array]) -> Batch:
-        """What `draw` would give for these indices, end to end."""
-        rng, attack = self._augmenting(worker), self._settings.attack
-        if rng or attack or not isinstance(self._dispatcher.data.train, Arrays):
-            inputs, targets = zip(*(self._fetch(worker, part, rng) for part in parts), strict=True)
+        """The same, end to end."""
+        train, attack = self._dispatcher.data.train, self._settings.attack
+        if train.augments or attack or not isinstance(train, Arrays):
+            if attack:  # which may draw from the global streams
+                self._dispatcher.rekey("dropout", self._host.round, worker)
+            inputs, targets = zip(*self.each(worker, parts), strict=True)
             return torch.cat(inputs), torch.cat(targets)
         return self._fetch(worker, np.concatenate(parts), None)
 

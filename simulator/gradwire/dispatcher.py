@@ -26,7 +26,7 @@ from gradwire.objective import Loss, Metrics, accuracies, checked_loss, checked_
 from gradwire.options import convert
 from gradwire.personal import personal_names
 from gradwire.randomness import Key, keyed_torch, rekey_torch
-from gradwire.sync_batchnorm import SyncBatchNorm
+from gradwire.sync_batchnorm import SyncBatchNorm, check_layers
 from gradwire.timer import Timer
 from gradwire.transfer.freezing import frozen_head
 from gradwire.transport import Transport, connect
@@ -113,6 +113,7 @@ class Dispatcher:
 
     def flatten(self, personal: Sequence[str] = ()) -> None:
         """Lay out the parameters that require gradients. Call it again after freezing or unfreezing any."""
+        check_layers(self.model, self.sync_batchnorm is not None)
         self.flat = FlatModel(self.model, self.device, personal_names(self.model, personal))
         self.parameters, self.parameter_names = self.flat.parameters, self.flat.trainable.layout.names
 
@@ -158,7 +159,8 @@ class Dispatcher:
         loss, metrics = self._forward(batch)
         with self.timer("batch.backward"):
             gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-            torch._foreach_copy_(self.flat.gradients, [gradient.to_dense() for gradient in gradients])
+            with torch.no_grad():  # in PyTorch 2.9, an unused parameter's zeros require a gradient
+                torch._foreach_copy_(self.flat.gradients, [gradient.to_dense() for gradient in gradients])
             for parameter, gradient in zip(self.parameters, self.flat.gradients, strict=True):
                 parameter.grad = gradient
         return metrics[self.loss_name], self.flat.gradients, metrics

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from gradwire.errors import ConfigError
 from gradwire.layout import Layout
@@ -100,6 +102,24 @@ class FlatModel(Vectors):
             name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             for name, value in state.items()
         }
+
+
+def call_with(module: nn.Module, state: dict[str, Tensor], inputs: Tensor) -> Any:
+    """The outputs with other parameters and buffers. `state` gets any buffer that a layer replaces.
+
+    Left to tie weights by itself, `functional_call` swaps a layer that is listed twice two times, and so
+    leaves the other tensors in it.
+    """
+    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    places = {
+        f"{prefix}.{key}".lstrip("."): state[names[id(tensor)]]
+        for prefix, owner in module.named_modules()
+        for key, tensor in (owner._parameters | owner._buffers).items()
+        if names.get(id(tensor)) in state
+    }
+    outputs = functional_call(module, places, (inputs,), tie_weights=False)
+    state.update({name: places[name] for name in state})
+    return outputs
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gradwire.settings import Settings
 
 _KEY = "model.sync_batchnorm"
+_ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 
 
 def check_settings(settings: "Settings") -> None:
@@ -30,6 +31,24 @@ def check_settings(settings: "Settings") -> None:
         )
     if not settings.everyone_takes_part:
         raise ConfigError("needs every worker in every round. Leave out cohort and [participation].", _KEY)
+    if settings.private:
+        raise ConfigError(
+            'shares statistics without noise, which voids the privacy guarantee. Use norm = "group".', _KEY
+        )
+
+
+def check_layers(model: nn.Module, synchronised: bool) -> None:
+    """Raise `ConfigError` for a layer in training that would keep to its own batch, though it should not."""
+    for name, layer in model.named_modules(prefix="model"):
+        if isinstance(layer, nn.SyncBatchNorm) and layer.training:
+            raise ConfigError(
+                f"{name} is a torch.nn.SyncBatchNorm, which knows nothing of the workers. Use an ordinary "
+                f"BatchNorm layer, with {_KEY} = true.",
+                "model",
+            )
+        scripted = isinstance(layer, torch.jit.ScriptModule) and layer.training
+        if synchronised and scripted and "aten::batch_norm" in str(getattr(layer, "inlined_graph", "")):
+            raise ConfigError(f"cannot reach into {name}, which is TorchScript. Use the plain module.", _KEY)
 
 
 def check_processes(workers: int, processes: int) -> None:
@@ -55,7 +74,13 @@ class SyncBatchNorm(TorchFunctionMode):
         self.on_sum: Callable[[int], None] = lambda nbytes: None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        if func is torch.batch_norm:  # the same, with its arguments in another order
+            named = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+            func, args, kwargs = F.batch_norm, (), {name: named[name] for name in _ARGUMENTS}
+        if func is F.batch_norm:
+            compiling = torch.compiler.is_compiling()  # the compiler cannot follow a collective
+            func = torch.compiler.disable(self._batch_norm) if compiling else self._batch_norm
+        return func(*args, **(kwargs or {}))
 
     def sum(self, step: str, term: Tensor) -> Tensor:
         """The sum over the processes, added in float64. Waiting for them is no part of the batch's time."""
@@ -80,6 +105,13 @@ class SyncBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if training and hooks and hooks[0].__module__ == "torch.utils.checkpoint":
+            raise ConfigError(
+                "does not work under activation checkpointing, which would repeat a layer on one worker's "
+                "batch. Leave the BatchNorm layers outside it.",
+                _KEY,
+            )
         if not training or self._transport().size == 1:
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         x = input.to(torch.promote_types(input.dtype, torch.float32))

@@ -3,20 +3,24 @@
 The rounding and dropout's stream depend on which workers share a step, and so on the number of processes.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
 from gradwire.batches import Batches
+from gradwire.data import Batch
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
+from gradwire.flat import call_with
 from gradwire.host import Host
 from gradwire.timer import now
 
 KEY = "workers_at_once"
+_MOST_ENTRIES = 2**26  # of inputs that are fetched in one go. More are fetched a step at a time
 
 
 @dataclass
@@ -65,18 +69,29 @@ class Together:
 
     def _ahead(self, first: int, steps: Callable[[int], int], lr: float | None) -> dict[int, Outcome]:
         """`first`, and those of the next few whose batches have the same sizes."""
-        place = self._places[first]
-        coming = [worker for worker in self._workers[place : place + self._most] if worker not in self._ready]
+        place = self._places.get(first, len(self._workers))  # it has none if it is of an earlier group
+        coming = [first, *(w for w in self._workers[place + 1 : place + self._most] if w not in self._ready)]
         parts = {worker: list(self._batches.indices(worker, steps(worker))) for worker in coming}
         sizes = list(map(len, parts[first]))
         alike = [worker for worker in coming if list(map(len, parts[worker])) == sizes]
-        inputs, targets = zip(*(self._batches.joined(worker, parts[worker]) for worker in alike), strict=True)
+        batches: Iterable[Batch]
+        if len(alike) * sum(sizes) * math.prod(self._dispatcher.data.input_shape) <= _MOST_ENTRIES:
+            x, y = self._stacked([self._batches.joined(worker, parts[worker]) for worker in alike])
+            batches = zip(x.split(sizes, 1), y.split(sizes, 1), strict=True)
+        else:
+            streams = [self._batches.each(worker, parts[worker]) for worker in alike]
+            batches = map(self._stacked, zip(*streams, strict=True))
         self._dispatcher.rekey("dropout", self._host.round, first)
-        outcomes = self._train(torch.stack(inputs).split(sizes, 1), torch.stack(targets).split(sizes, 1), lr)
-        return dict(zip(alike, outcomes, strict=True))
+        return dict(zip(alike, self._train(batches, len(alike), lr), strict=True))
 
-    def _train(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], lr: float | None) -> list[Outcome]:
-        dispatcher, network, count = self._dispatcher, self._dispatcher.network, len(inputs[0])
+    def _stacked(self, batches: Sequence[Batch]) -> Batch:
+        inputs, targets = (
+            torch.stack(each).to(self._dispatcher.device) for each in zip(*batches, strict=True)
+        )
+        return inputs, targets
+
+    def _train(self, batches: Iterable[Batch], count: int, lr: float | None) -> list[Outcome]:
+        dispatcher, network = self._dispatcher, self._dispatcher.network
         names = {id(parameter): name for name, parameter in network.named_parameters()}
         weights = {names[id(p)]: _copies(p, count).requires_grad_() for p in dispatcher.parameters}
         moving = {
@@ -86,15 +101,21 @@ class Together:
         }
         buffers = {name: _copies(buffer, count) for name, buffer in moving.items()}
 
-        def forward(state: dict[str, Tensor], x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        def forward(
+            state: dict[str, Tensor], x: Tensor, y: Tensor
+        ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            before = dict(state)
             with dispatcher.autocast():
-                outputs = functional_call(network, state, (x,))
-            return dispatcher.loss(outputs.float(), y), outputs.float()
+                outputs = call_with(network, state, x).float()
+            replaced = {name: state[name] for name in moving if state[name] is not before[name]}
+            return dispatcher.loss(outputs, y), outputs, replaced
 
         metrics = []
-        for x, y in zip(inputs, targets, strict=True):
+        for x, y in batches:
             try:
-                losses, outputs = vmap(forward, randomness="different")(weights | buffers, x, y)
+                losses, outputs, replaced = vmap(forward, randomness="different")(weights | buffers, x, y)
+            except ConfigError:
+                raise
             except (RuntimeError, ValueError, AttributeError) as error:
                 cause = str(error).strip().partition("\n")[0]
                 raise ConfigError(
@@ -102,6 +123,8 @@ class Together:
                 ) from None
             gradients = torch.autograd.grad(losses.sum(), list(weights.values()), materialize_grads=True)
             with torch.no_grad():
+                for name, value in replaced.items():
+                    buffers[name].copy_(value)
                 if lr is not None:
                     torch._foreach_add_(list(weights.values()), gradients, alpha=-lr)
                 each = zip(losses.cpu(), outputs.cpu(), y.cpu(), strict=True)

@@ -4,6 +4,7 @@ The weights, the aggregation and the optimizer stay on the host, so every plugin
 weights and a batch through one graph, which holds no learning rate or counter and so never changes.
 """
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from gradwire.errors import ConfigError
+from gradwire.flat import call_with
 from gradwire.layout import Layout
 from gradwire.objective import Loss
 from gradwire.timer import Timer, now, paused
@@ -99,7 +100,7 @@ class XLA:
                 state[name] = self._resident(name, tensor, device)
         state |= changing
         with torch.autocast("xla", torch.bfloat16, enabled=self._bfloat16), _UnbiasedVariance():
-            outputs = functional_call(model, state, (inputs.to(device),))
+            outputs = call_with(model, state, inputs.to(device))
         found = [outputs.float() if isinstance(outputs, Tensor) else outputs]
         if goal:
             found.append(goal[1](found[0], goal[0].to(device)))
@@ -118,17 +119,25 @@ class XLA:
 
 
 class _UnbiasedVariance(TorchFunctionMode):
-    """XLA's BatchNorm puts the biased variance in its running statistics, and PyTorch's the unbiased."""
+    """XLA's norms put the biased variance in their running statistics, and PyTorch's the unbiased."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not F.batch_norm or not kwargs["training"] or args[2] is None:
-            return func(*args, **kwargs)
-        x, running_mean, running_var = args
-        variance, mean = torch.var_mean(x.detach().float(), [0, *range(2, x.dim())])
-        for running, new in ((running_mean, mean), (running_var, variance)):
-            running.add_(new - running, alpha=kwargs["momentum"])
-        return func(x, None, None, **kwargs)
+        if func is F.batch_norm and kwargs["training"] and args[2] is not None:
+            x, mean, variance = args
+            _track(mean, variance, x.transpose(0, 1)[None], kwargs["momentum"])
+            args = (x, None, None)
+        elif func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_var"] is not None:
+            _track(kwargs["running_mean"], kwargs["running_var"], args[0], kwargs["momentum"])
+            kwargs = kwargs | {"running_mean": None, "running_var": None}
+        return func(*args, **kwargs)
+
+
+def _track(running_mean: Tensor, running_var: Tensor, x: Tensor, momentum: float) -> None:
+    """Move towards each channel's statistics within an example, averaged over the examples."""
+    found = torch.var_mean(x.detach().float(), [*range(2, x.dim())])
+    for running, new in zip((running_var, running_mean), found, strict=True):
+        running.add_(new.mean(0) - running, alpha=momentum)
 
 
 class _Differentiated(torch.autograd.Function):
@@ -157,6 +166,7 @@ def _start(place: int) -> Any:
             raise ConfigError(f'"xla" {problem}', "device")
         os.environ["TPU_VISIBLE_CHIPS"] = str(place)
         os.environ.update(TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1", TPU_PROCESS_BOUNDS="1,1,1")
-    # By default a TPU multiplies float32 in bfloat16.
+    # By default a TPU multiplies float32 in bfloat16. The setter warns of a second call even on the first.
+    logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)
     import_module("torch_xla.backends").set_mat_mul_precision("highest")
     return import_module("torch_xla")

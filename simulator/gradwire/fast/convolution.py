@@ -23,11 +23,10 @@ def suits(x: Tensor, weight: Tensor, padding: int) -> bool:
     if x.dim() != 4 or weight.shape[1:] != (x.shape[1], 3, 3) or min(x.shape[2:]) + 2 * padding < 3:
         return False
     outputs, inputs = weight.shape[:2]
-    pixels = x.numel() // inputs
     return (
         not (inputs % _LANES or outputs % _LANES)
-        and inputs * outputs <= _MOST_FILTERS
-        and pixels >= max(_FEWEST_PIXELS, _FEWEST_PRODUCTS / weight.numel())
+        and 0 < inputs * outputs <= _MOST_FILTERS
+        and x.numel() // inputs >= max(_FEWEST_PIXELS, _FEWEST_PRODUCTS / weight.numel())
         and x.is_contiguous(memory_format=torch.channels_last)
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     )
@@ -45,7 +44,9 @@ class Convolution(torch.autograd.Function):
         return _first(winograd.forward(_last(x), weight, bias, padding))
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # type: ignore[untyped-decorator]
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Autocast would be in force if the model took a gradient within its forward pass."""
         (x, weight), padding, needed = context.saved_tensors, context.padding, context.needs_input_grad
         g, by_x, by_bias = gradients[0], needed[1], any(needed[3:])
         sparse = _is_sparse(g)
@@ -74,7 +75,7 @@ def _is_sparse(g: Tensor) -> bool:
 def _skipping_zeros(x: Tensor, weight: Tensor, g: Tensor, padding: int) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients by the input, the weights and the bias, from the entries of `g` that are not zero."""
     outputs, inputs = weight.shape[:2]
-    x = F.pad(x, (0, 0, 1, 1, 1, 1)) if padding else x
+    x = F.pad(x, (0, 0, 1, 1, 1, 1)).contiguous() if padding else x
     filters = (
         weight.float().permute(2, 0, 3, 1).reshape(3, outputs, -1, 3 * _LANES).transpose(1, 2).contiguous()
     )

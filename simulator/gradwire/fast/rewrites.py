@@ -13,14 +13,20 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from gradwire import fast
+from gradwire.errors import ConfigError
 from gradwire.fast import batchnorm, convolution
 
 _MOST_ROWS = 16  # in a batch: with more, a BLAS makes up for its copy of the weights
 _FEWEST_WEIGHTS = 2**16  # smaller layers are not worth loading the compiler for
 
 _MARGINS: dict[object, int] = {0: 0, (0, 0): 0, "valid": 0, 1: 1, (1, 1): 1, "same": 1}  # of a 3×3 filter
+
+# The calls that ask for a tensor's gradient, and which of their arguments that is.
+_ASKING: dict[Any, int] = {Tensor.register_hook: 0, Tensor.retain_grad: 0, torch.autograd.grad: 1}
+_BYPASSED = "gradwire.bypassed"  # marks the node of a tensor that the gradient goes past
 
 Factors = tuple[Tensor, Tensor, Tensor]  # weights, and the two matrices whose product is their gradient
 
@@ -45,6 +51,8 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
+        if func in _ASKING:
+            _refuse_bypassed(args[_ASKING[func]])
         kwargs, rule = kwargs or {}, self._rules.get(func)
         if rule != self._max_pool:
             self._rectified = None
@@ -69,6 +77,8 @@ class Rewrites(TorchFunctionMode):
         if inplace:
             return fused
         y = x.relu() if fused is None else fused
+        if fused is not None:
+            _notes(x)[_BYPASSED] = True
         self._rectified = (x, y)
         return y
 
@@ -80,6 +90,7 @@ class Rewrites(TorchFunctionMode):
         # what it saves, so the hooks lift the check on that; and `threshold`, unlike `relu`, saves its input.
         with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             pooled = F.max_pool2d(self._rectified[0], *args, **kwargs)
+        _notes(y)[_BYPASSED] = True
         return torch.threshold(pooled, 0, 0)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -116,6 +127,19 @@ class _Linear(torch.autograd.Function):
             else:
                 fast.products.product(of_weight := torch.zeros_like(weight), g.T.contiguous(), x, 1.0)
         return of_x, of_weight, None
+
+
+def _notes(x: object) -> dict[str, object]:
+    return getattr(getattr(x, "grad_fn", None), "metadata", {})
+
+
+def _refuse_bypassed(tensors: object) -> None:
+    if any(_BYPASSED in _notes(x) for x in tree_leaves(tensors)):
+        raise ConfigError(
+            "takes the gradient past a tensor between BatchNorm, ReLU and pooling, and the model asks "
+            "for that tensor's gradient. Set rewrite = false.",
+            "rewrite",
+        )
 
 
 def _batch_norm(

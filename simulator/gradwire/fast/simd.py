@@ -128,7 +128,7 @@ def where_positive(builder: Any, test: Any, vector: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<=", test, _VECTOR(None)), _VECTOR(None), vector)
 
 
-@_operation(types.int64)
+@_operation(types.uint64)
 def nonzero_lanes(builder: Any, vector: Any) -> Any:
     """nonzero_lanes(vector): an integer with a bit for each lane that is not zero."""
     flags = builder.fcmp_unordered("!=", vector, _VECTOR(None))

@@ -23,15 +23,15 @@ def backward(dx: Array, dw: Array, db: Array, x: Array, w: Array, g: Array) -> N
         for pixel in range(rows * columns):
             start = (image * rows * columns + pixel) * outputs
             for group in range(0, outputs, 4 * LANES):
-                bits = 0
+                bits = np.uint64(0)  # signed, the highest bit less one would be undefined
                 for lane in range(0, min(4 * LANES, outputs - group), LANES):
-                    bits |= nonzero_lanes(load(flat, start + group + lane)) << lane
+                    bits |= nonzero_lanes(load(flat, start + group + lane)) << np.uint64(lane)
                 while bits:
                     output = np.uint64(group + lowest_bit(bits))
                     value = flat[np.uint64(start) + output]
                     values[np.uint64(count)], offsets[np.uint64(count)] = value, output * np.uint64(_STRIP)
                     db[output] += value
-                    count, bits = count + 1, bits & (bits - 1)
+                    count, bits = count + 1, bits & (bits - np.uint64(1))
             ends[pixel + 1] = count
 
         dx[image] = 0
@@ -43,8 +43,8 @@ def backward(dx: Array, dw: Array, db: Array, x: Array, w: Array, g: Array) -> N
                         at = ((image * height + row + tap) * width + column) * inputs + strip * _STRIP
                         x0, x1, x2 = load(x, at), load(x, at + LANES), load(x, at + 2 * LANES)
                         d0, d1, d2 = load(dx, at), load(dx, at + LANES), load(dx, at + 2 * LANES)
-                        pixel = np.uint64(row * columns + column)
-                        for entry in range(ends[pixel], ends[pixel + np.uint64(1)]):
+                        place = np.uint64(row * columns + column)
+                        for entry in range(ends[place], ends[place + np.uint64(1)]):
                             factor, k0 = splat(values[entry]), filters + np.int64(offsets[entry])
                             k1, k2 = k0 + LANES, k0 + 2 * LANES
                             d0, d1 = add_times(d0, factor, load(w, k0)), add_times(d1, factor, load(w, k1))
