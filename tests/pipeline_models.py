@@ -42,7 +42,9 @@ def mlp(num_classes, dropout=0.0, frozen=False):
 
 
 class Awkward(nn.Module):
-    """Tied weights, a skip over a stage, a mask written through a view, integers, and a parameter never used."""
+    """Tied weights, a skip over a stage, a mask written through a view, integers, a value that is only compared,
+    and a parameter never used.
+    """
 
     def __init__(self, num_classes):
         super().__init__()
@@ -57,7 +59,7 @@ class Awkward(nn.Module):
         mask[:2].mul_(0.5)
         left, right = self.middle(skip * mask).chunk(2, 1)
         y = self.last(torch.cat([right, left], 1).tanh()) + skip
-        return self.head(y * self.scale + y.gather(1, largest))
+        return self.head(y * self.scale * (left.sum(1, keepdim=True) > 0) + y.gather(1, largest))
 
 
 def awkward(num_classes):

@@ -64,6 +64,8 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
             )
             split.cut(plan.cuts)
     except ConfigError as error:
+        if error.key == "model":
+            raise
         raise (error.within(key) if key else error).within("pipeline") from None
     return PipelineSimulation(
         split,

@@ -27,7 +27,7 @@ def describe(device: torch.device) -> str:
 
 def measure(calls: Sequence[Call], device: torch.device) -> list[tuple[float, float]]:
     """Each call's median forward and backward seconds. Calls that are alike are timed once."""
-    keys = [repr((call.operator.node.target, tree_map(_form, (call.args, call.kwargs)))) for call in calls]
+    keys = [repr((call.target, tree_map(_form, (call.args, call.kwargs)))) for call in calls]
     seconds = {}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         for key, call in dict(zip(keys, calls, strict=True)).items():
@@ -55,7 +55,6 @@ def _median(call: Call, device: torch.device) -> tuple[float, float]:
 
 
 def _once(call: Call, device: torch.device) -> tuple[float, float]:
-    target: Any = call.operator.node.target
     divides = call.operator.kind.rstrip("_") in ("div", "floor_divide", "remainder", "fmod")
     leaves: list[Tensor] = []
 
@@ -83,7 +82,7 @@ def _once(call: Call, device: torch.device) -> tuple[float, float]:
 
     args, kwargs = tree_map(real, (call.args, call.kwargs))
     start = now()
-    result = target(*args, **kwargs)
+    result = call.target(*args, **kwargs)
     forward = now() - start
     outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor) and each.requires_grad]
     if not (outputs and leaves):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -14,6 +15,8 @@ from gradwire.transport import Distributed, Transport
 
 Forward = Callable[[int, tuple[Tensor, ...]], tuple[Tensor, ...]]  # (micro-batch, received) -> sent
 Phase = Callable[[str], Any]  # "forward" or "backward" -> a context in which that is computed
+
+_OLDER = torch.__version__ < "2.12.0.dev"
 
 
 def run_pass(
@@ -41,20 +44,12 @@ def run_pass(
         return
 
     sent = piece.sent if line.rank < line.size - 1 else [torch.empty(1, device="meta", requires_grad=True)]
-    stage = _Stage(
-        _Call(forward, phase),
-        line.rank,
-        line.size,
-        device,
-        input_args=tuple(map(_on_the_wire, piece.received)),
-        output_args=tuple(map(_on_the_wire, sent)),
-        group=line.group,
-    )
+    stage = (_OlderStage if _OLDER else _Stage)(_Call(forward, phase), line, piece.received, sent, device)
     # 1F1B needs a micro-batch for each stage. With fewer, all are in flight under either schedule.
     kind = Schedule1F1B if schedule == "1f1b" and backward and count >= line.size else ScheduleGPipe
-    steps = kind(
-        stage, count, loss_fn=(lambda loss, _: loss[0].sum()) if backward else None, scale_grads=False
-    )
+    loss_fn = (lambda loss, _: loss[0].sum()) if backward else None
+    steps = kind(stage, max(count, line.size), loss_fn=loss_fn, scale_grads=False)
+    steps._n_microbatches = count  # PyTorch 2.9 would refuse so few to GPipe too, which has no need of more
     try:
         with line.connected():
             steps.step(*[inputs] * (line.rank == 0), target=torch.zeros(count))
@@ -93,9 +88,52 @@ class _Call(nn.Module):
 
 
 class _Stage(PipelineStage):
+    """Only values that learn get a gradient back, and each does. Before 2.13, PyTorch wants one for every value."""
+
     submod: _Call
+
+    def __init__(
+        self, call: _Call, line: Distributed, received: list[Tensor], sent: list[Tensor], device: torch.device
+    ) -> None:
+        self._received, self._sent = tuple(map(_on_the_wire, received)), tuple(map(_on_the_wire, sent))
+        super().__init__(call, line.rank, line.size, device, self._received, self._sent, group=line.group)
 
     def backward_one_chunk(self, *arguments: Any, **options: Any) -> None:
         if self.has_backward:
             with _own_faults(), self.submod.phase("backward"):
                 super().backward_one_chunk(*arguments, **options)
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        if self.has_backward and not self.is_first:
+            self.grad_send_info = [self.stage_index - 1 if e.requires_grad else None for e in self._received]
+            self.bwd_cache[bwd_chunk_id] = tuple(
+                torch.zeros_like(e, device=self.device) if gradient is None and e.requires_grad else gradient
+                for gradient, e in zip(self.bwd_cache[bwd_chunk_id], self._received, strict=True)
+            )
+        return super().get_bwd_send_ops(bwd_chunk_id)
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        requests = super().get_bwd_recv_ops(bwd_chunk_id)
+        if len(requests) < len(self._sent):
+            return requests
+        return [each for each, example in zip(requests, self._sent, strict=True) if example.requires_grad]
+
+
+class _OlderStage(_Stage):
+    """Before 2.12, PyTorch also asks autograd for the gradient of all that it receives, even of integers."""
+
+    def _prepare_forward_infra(self, *arguments: Any, **options: Any) -> Any:
+        backward, self.has_backward = self.has_backward, False
+        result = super()._prepare_forward_infra(*arguments, **options)
+        self.has_backward = backward
+        return result
+
+    def _retrieve_recv_activations(self, fwd_chunk_id: int) -> tuple[Tensor, ...]:
+        values = zip(super()._retrieve_recv_activations(fwd_chunk_id), self._received, strict=True)
+        return tuple(value.requires_grad_(self.has_backward and e.requires_grad) for value, e in values)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        greetings = super()._get_init_p2p_neighbors_ops()
+        for each in greetings:  # 2.9 sends eight bytes to a buffer of four, at which gloo aborts
+            each.tensor = torch.zeros(1, device=self.device)
+        return greetings

@@ -18,6 +18,7 @@ from gradwire.pipeline.tracing import Operator, Traced
 from gradwire.timing.flops import FlopCounter
 
 META = torch.device("meta")
+_aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Call:
     """An operator's arguments, with meta tensors, and what it did with them."""
 
     operator: Operator
+    target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -162,6 +164,8 @@ class _Replay(Portable):
         given = _tensors((args, kwargs))
         versions = [tensor._version for tensor in given]
         saved: list[Tensor] = []
+        # The strides on the meta device may not allow a view that those of the trace did.
+        target: Any = _aten.reshape.default if each.node.target is _aten.view.default else each.node.target
         try:
             with (
                 torch.enable_grad(),
@@ -169,7 +173,7 @@ class _Replay(Portable):
                 sdpa_kernel(SDPBackend.MATH),
                 FlopCounter({}) as counter,
             ):
-                result = self.env[each.node] = self.run_node(each.node)
+                result = self.env[each.node] = target(*args, **kwargs)
         except (RuntimeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             problem = f"{each.name} cannot run on the meta device, where shapes must not depend on values"
@@ -180,4 +184,4 @@ class _Replay(Portable):
         dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
         if each.kind == "scaled_dot_product_attention" and saved and not dropout:
             saved = given
-        return Call(each, args, kwargs, result, counter.flops, saved, written)
+        return Call(each, target, args, kwargs, result, counter.flops, saved, written)

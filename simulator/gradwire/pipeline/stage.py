@@ -47,10 +47,7 @@ class StageDispatcher(Dispatcher):
     ) -> None:
         self.split, self.stage, self.microbatches, self.schedule = split, stage, microbatches, schedule
         self.line: Transport = Alone()
-        self.sent = {
-            "forward": 0,
-            "backward": 0,
-        }  # bytes to the next stage and to the one before, in training
+        self.sent = {"forward": 0, "backward": 0}  # bytes to its neighbours, in training
         self.reported: list[str] = []  # the names of the loss and the metrics
         self._last = stage == split.stages - 1
         self._pieces: dict[tuple[int, bool], Piece] = {}
@@ -176,7 +173,7 @@ class StageDispatcher(Dispatcher):
             self.sent["backward"] += sum(value.nbytes for value in received if value.requires_grad)
         if not self._last:
             sent = tuple(
-                v.to(self.line.device, e.dtype).contiguous() for v, e in zip(sent, piece.sent, strict=True)
+                _dense(v.to(self.line.device, e.dtype)) for v, e in zip(sent, piece.sent, strict=True)
             )
             self.sent["forward"] += wire.nbytes(sent) * training
             return sent
@@ -209,3 +206,9 @@ class StageDispatcher(Dispatcher):
         piece = self.split.piece(self.split.stages - 1, len(self.split.inputs), True, torch.device("meta"))
         outputs: Tensor = tree_map_only(Tensor, Tensor.detach, tree_unflatten(piece.sent, piece.form))
         return outputs
+
+
+def _dense(value: Tensor) -> Tensor:
+    """The library compares strides even along an axis of length one, which `contiguous` leaves as they are."""
+    usual = torch.empty(value.shape, device="meta").stride()
+    return value if value.stride() == usual else value.clone(memory_format=torch.contiguous_format)
