@@ -254,6 +254,25 @@ def test_a_dry_run_foretells_the_traffic_and_writes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "keys",
+    [
+        "aggregator=powersgd",
+        "aggregator=powersgd cohort=4",
+        "aggregator=powersgd algorithm.name=fedbuff",
+        "aggregator=qsgd",
+        "aggregator=qsgd network.topology=star",
+        "downlink.compressor=qsgd",
+    ],
+)
+def test_a_dry_run_foretells_what_the_workers_are_handed(tmp_path, keys):
+    data = {"name": "synthetic", "examples": 20, "test_examples": 2, "classes": 5, "shape": [20]}
+    config = {"model": "logreg", "data": data, "workers": 10, "rounds": 2, "device": "cpu"}
+    needs = estimate.dry_run(config, keys.split(), None, None)
+    train = run(config, keys.split(), out=tmp_path).tables["train"]
+    assert (needs.bytes_up, needs.bytes_down) == (train["bytes_up"].sum(), train["bytes_down"].sum())
+
+
+@pytest.mark.parametrize(
     ("keys", "resource"),
     [(["aggregator=median"], "memory"), (["cohort=100", "rounds=1e6", "algorithm={name=scaffold}"], "disk")],
 )

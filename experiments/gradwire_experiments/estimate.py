@@ -8,8 +8,10 @@ from typing import Any
 
 import psutil
 
-from gradwire import launcher
+from gradwire import launcher, wire
 from gradwire.errors import ConfigError
+from gradwire.layout import Layout
+from gradwire.probe import Traffic, probe
 from gradwire.simulation import Simulation
 from gradwire.storage.checkpoints import GENERATIONS, generations
 from gradwire.units import Size
@@ -63,13 +65,14 @@ class Needs:
     def text(self) -> str:
         """For people."""
         done = f", of which {self.folder} has {self.rounds_done:,} already" if self.rounds_done else ""
+        traffic = f"about {_size(self.bytes_up or 0)} up and {_size(self.bytes_down or 0)} down"
         return (
             f"{self.description}: {self.rounds:,} rounds on {self.processes} process{'es' * (self.processes > 1)}"
             f"{done}\n"
             f"  memory   about {_size(self.memory_bytes)}, of {_size(self.memory_limit_bytes)}\n"
             f"  disk     about {_size(self.disk_bytes)}, of {_size(self.disk_free_bytes)} free\n"
             f"  state    {_size(self.state_bytes)} on the workers\n"
-            f"  traffic  about {_size(self.bytes_up or 0)} up and {_size(self.bytes_down or 0)} down"
+            f"  traffic  {'not estimated without a server' if self.bytes_up is None else traffic}"
         )
 
 
@@ -120,7 +123,7 @@ def dry_run(config: ConfigLike, changes: Overrides, out: Path | None, procs: int
         processes,
         started.local_size if started else processes,
     )
-    down, up = sim.planned_bytes()
+    down, up = (None, None) if config.algorithm.decentralised else _traffic(sim)
     done = (
         max((int(path.name[6:]) for path in generations(out.expanduser() / "checkpoints")), default=0)
         if out
@@ -128,6 +131,27 @@ def dry_run(config: ConfigLike, changes: Overrides, out: Path | None, procs: int
     )
     done = sim.rounds if folder.is_finished(earlier, config) else done
     return replace(found, bytes_up=up, bytes_down=down, rounds_done=done)
+
+
+def _traffic(sim: Simulation) -> Traffic:
+    """Of all the workers in the whole run, from a trial of the aggregator on each vector that they send."""
+    settings, layout, staged = sim.settings, sim.model.layout, job.as_pipeline(sim)
+    # An asynchronous round takes the updates of fewer workers than train at once.
+    reports = settings.workers / settings.algorithm.batches_per_round(1)
+    reports = round(reports / settings.algorithm.rounds_per_epoch(1, settings))
+    frozen = min(sim.profile.frozen_rounds, sim.rounds)
+    phases = [(sim.rounds - frozen, layout, wire.nbytes(sim.model.buffers.read()))]
+    if staged:
+        phases = [(sim.rounds, own, 0) for own in staged.split.layouts() if own.size]
+    elif frozen:
+        head, shapes = sim.profile.at(1).names, dict(zip(layout.names, layout.shapes, strict=True))
+        phases.append((frozen, Layout(head, tuple(shapes[name] for name in head)), 0))
+    in_step = settings.everyone_takes_part and reports == settings.workers
+    totals = [
+        [rounds * reports * size for size in probe(settings, own, buffer_bytes, in_step)]
+        for rounds, own, buffer_bytes in phases
+    ]
+    return Traffic(*map(sum, zip(*totals, strict=True)))
 
 
 def _size(count: float) -> str:

@@ -11,32 +11,45 @@ from gradwire.layout import Layout
 from gradwire.randomness import torch_rng
 from gradwire.settings import Settings
 from gradwire.testing.rig import Rig
+from gradwire.timing.record import handed
 
 _TRIAL_WORKERS = 8
 
 
 class Traffic(NamedTuple):
-    """Between one worker and a server."""
+    """What one worker is handed, and what it sends."""
 
     bytes_down: int
     bytes_up: int
 
 
-def probe(settings: Settings, layout: Layout, buffer_bytes: int) -> Traffic:
-    """Aggregate a Gaussian vector once. Where a payload's size depends on the values, this is an estimate."""
+def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool = False) -> Traffic:
+    """Aggregate a Gaussian vector once. Where a payload's size depends on the values, this is an estimate.
+
+    Workers that are `in_step` are handed the aggregator's results, and others a server's model.
+    """
     layout, rig = replace(layout, device="cpu"), Rig(settings.seed)
     vector = torch.randn(layout.size, generator=torch_rng("probe")) / layout.size**0.5
-    workers = min(settings.cohort_size, _TRIAL_WORKERS)
-    down = up = vector.nbytes
+    workers, messages = min(settings.cohort_size, _TRIAL_WORKERS), [("model", Traffic(vector.nbytes, 0))]
     try:
         rig.aggregate(settings.aggregator, [vector] * workers, layout=layout)
-        up = rig.bytes_up // workers
     except SkipRound:  # the rule needs more workers than the trial has
-        pass
+        messages.append(("all_gather", Traffic((settings.cohort_size - 1) * vector.nbytes, vector.nbytes)))
+    for collective in rig.collectives:
+        down, up = (
+            sum(getattr(message, key) for message in collective.messages.values()) // workers
+            for key in Traffic._fields
+        )
+        down = (settings.cohort_size - 1) * up if collective.kind == "all_gather" else down
+        messages.append((collective.kind, Traffic(down, up)))
     if settings.downlink:
-        down = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
-    extra = (
-        settings.algorithm.extra_vectors * vector.nbytes
-        + (settings.algorithm.sends == "steps") * buffer_bytes
+        size = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
+        messages.append(("downlink", Traffic(size, 0)))
+
+    hands = handed([kind for kind, _ in messages], in_step, settings.network.topology)
+    extra = settings.algorithm.extra_vectors * vector.nbytes
+    extra += buffer_bytes * (settings.algorithm.sends == "steps")
+    return Traffic(
+        extra + sum(each.bytes_down for (_, each), hand in zip(messages, hands, strict=True) if hand),
+        extra + sum(each.bytes_up for _, each in messages),
     )
-    return Traffic(down + extra, up + extra)

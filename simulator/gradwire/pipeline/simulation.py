@@ -22,7 +22,6 @@ from gradwire.pipeline.settings import Schedule
 from gradwire.pipeline.split import FLOPS, Split
 from gradwire.pipeline.stage import StageDispatcher
 from gradwire.plugins import PerWorker
-from gradwire.probe import Traffic, probe
 from gradwire.settings import Settings
 from gradwire.simulation import Simulation
 from gradwire.timing.clock import Clock
@@ -132,12 +131,6 @@ class PipelineSimulation(Simulation):
 
     def planned_seconds(self, worker: int) -> float:
         raise ConfigError("cannot be combined with an algorithm that plans its workers' times.", "pipeline")
-
-    @property
-    def traffic(self) -> Traffic:
-        """Of all the stages together."""
-        parts = [probe(self.settings, layout, 0) for layout in self.split.layouts() if layout.size]
-        return Traffic(*map(sum, zip(*parts, strict=True)))
 
     def _step_stage(self) -> StageRound | Diverged:
         """One stage's weights may diverge alone, and the others must hear of it."""
