@@ -1,24 +1,28 @@
 """Pipelined runs, beside the unsplit model in plain PyTorch."""
 
 import json
+import multiprocessing
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.run
 from torch import nn
 from torch.nn import functional as F
+from typer.testing import CliRunner
 
 from gradwire import ConfigError, Diverged, read_log
 from gradwire.errors import TransportError
 from gradwire.pipeline.clock import replay
 from gradwire.pipeline.split import Split
 from gradwire_experiments import estimate, job, load_config, run, run_sweep, summary
+from gradwire_experiments.cli import app
 from gradwire_experiments.overrides import apply
 from gradwire_experiments.planning.splitting import split
-from gradwire_experiments.timing.logged import LoggedRun
 from launching import GRADWIRE, Job
 from plain_training import recorded
 
@@ -147,10 +151,24 @@ def test_two_replicas_of_two_stages_count_their_bytes(replicas):
     for label in ("batch.forward", "batch.backward", "pipeline.wait"):
         assert set(timers["rank"][timers["label"] == label]) == {0, 1, 2, 3}
     assert "49 + 58 parameters" in summary.text(summary.summarise(replicas))
-    assert estimate.dry_run(REPLICAS, [], None, None).bytes_up == train["bytes_up"].sum()
-    assert estimate.dry_run(REPLICAS, ["rounds=9"], replicas.folder, None).rounds_done == 4
+    needs = estimate.dry_run(REPLICAS, ["rounds=8"], replicas.folder, None)
+    assert (needs.bytes_up, needs.bytes_down) == (2 * train["bytes_up"].sum(), 2 * train["bytes_down"].sum())
+    assert needs.rounds_done == 4
+
+
+def test_the_commands_that_read_logs_show_a_pipeline(replicas):
+    def command(*words):
+        return CliRunner().invoke(app, [*words, str(replicas.folder)], catch_exceptions=False).stdout
+
+    found, timers = json.loads(command("timing", "--json")), replicas.tables["timers"]
+    assert found["total_seconds"] == replicas.tables["train"]["modelled_seconds"].sum()
+    second = timers["seconds"][(timers["label"] == "batch.forward") & np.isin(timers["rank"], [1, 3])]
+    assert found["stages"][1]["time_seconds"]["forward"] == pytest.approx(second.mean())
+    assert [stage["bytes_forward"] for stage in found["stages"]] == [4 * 7 * 42, 0]
+    assert re.search(r"sent backward +0 B +1.18 kB", command("timing"))
     with pytest.raises(ConfigError, match="cannot be re-timed"):
-        LoggedRun(replicas)
+        command("timing", "--latency=1 ms")
+    assert "powersgd" in command("report", "--no-write") and "powersgd" in command("export")
 
 
 def test_powersgd_among_replicas_is_powersgd_on_their_joint_batch(tmp_path):
@@ -160,10 +178,33 @@ def test_powersgd_among_replicas_is_powersgd_on_their_joint_batch(tmp_path):
     torch.testing.assert_close(weights(one), weights(two))
 
 
-@pytest.mark.parametrize(("launcher", "transport"), [("mpich", "mpi"), ("torchrun", "torch")])
-def test_a_launcher_resumes_on_fewer_processes_with_the_same_result(tmp_path, replicas, launcher, transport):
-    run(REPLICAS, ["rounds=2"], out=tmp_path, procs=4)
-    Job(launcher, 2, GRADWIRE, "run", replicas.folder / "config.toml", "--out", tmp_path).succeeds()
+def mpirun(*command):
+    Job("mpich", 2, *command).succeeds()
+
+
+def torchrun(*command):
+    """Its own code, in a fork of this process that forks the ranks, so that none imports PyTorch again."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    words = [*meeting, "--nproc-per-node=2", "--start-method=fork", "--run-path", *map(str, command)]
+    agent = multiprocessing.get_context("fork").Process(target=torch.distributed.run.main, args=[words])
+    agent.start()
+    agent.join(300)
+    agent.terminate()
+    assert agent.exitcode == 0
+
+
+@pytest.fixture(scope="module")
+def halfway(tmp_path_factory):
+    return run(REPLICAS, ["rounds=2"], out=tmp_path_factory.mktemp("halfway"), procs=4).folder
+
+
+@pytest.mark.parametrize(("launch", "transport"), [(mpirun, "mpi"), (torchrun, "torch")])
+def test_a_launcher_resumes_on_fewer_processes_with_the_same_result(
+    tmp_path, monkeypatch, replicas, halfway, launch, transport
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
+    launch(GRADWIRE, "run", replicas.folder / "config.toml", "--out", tmp_path)
     log = read_log(tmp_path)
     assert same(weights(log), weights(replicas)) and log.environment["transport"] == transport
     for table, column in (

@@ -44,19 +44,27 @@ def command(*arguments, cluster=CLUSTERS / "four.toml"):
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
 
+VIT_H_14 = {"width": 1280, "heads": 16, "patch": 14, "input_shape": [3, 518, 518], "num_classes": 1000}
+
+
 @pytest.mark.parametrize(
-    ("name", "keys", "flops"),
+    ("name", "keys", "layer", "depth", "flops"),
     [
-        ("vit_h_14", {}, 2_033_433_528_320),
-        ("resnet152", {}, 23_027_253_248),
-        ("swin_b", {}, 30_861_893_632),
-        ("bert_large", {"output": "pooled"}, 335_009_546_240),
+        ("vit", VIT_H_14 | {"depth": 1}, "encoder.layers.encoder_layer_0", 32, 2_033_433_528_320),
+        ("resnet152", {}, "", 1, 23_027_253_248),
+        ("swin", {"width": 128, "depth": 1}, "features.5.0", 18, 30_861_893_632),
+        ("bert_large", {"output": "pooled", "depth": 1}, "bert.encoder.layer.0", 24, 335_009_546_240),
     ],
+    ids=["ViT-H/14", "ResNet-152", "Swin-B", "BERT-large"],
 )
-def test_forward_flops_of_large_models(name, keys, flops):
+def test_forward_flops_of_large_models(name, keys, layer, depth, flops):
+    """Of layers that are alike, one is traced."""
     if "bert" in name:
         pytest.importorskip("transformers")
-    assert profiles.profile_of(profiles.Request(name, keys)).forward_flops == flops
+    operators = profiles.profile_of(profiles.Request(name, keys)).operators
+    assert (
+        sum(each.forward_flops * (depth if each.name.startswith(layer) else 1) for each in operators) == flops
+    )
 
 
 class Skip(nn.Module):

@@ -50,6 +50,7 @@ def test_transformers_have_their_published_sizes():
     assert size(on_meta("vit_h_14")) == 633_470_440  # torchvision's weights for 518 pixels
     assert size(on_meta("swin")) == published("swin_t")
     assert round(size(on_meta("swin_l")) / 1e6) == 197  # Liu et al., table 1
+    pytest.importorskip("transformers")
     assert size(on_meta("bert_large", output="pooled")) == 335_141_888  # bert-large-uncased
     assert size(on_meta("bert_base")) == 109_514_298  # bert-base-uncased, with its head
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,13 +36,6 @@ def summarise(log: "Log") -> dict[str, Any]:
         name: train[name].sum().item() for name in ("bytes_up", "bytes_down", "seconds", "modelled_seconds")
     }
     dense_bytes = int(ModelProfile.from_table(log.model).dense_bytes(train["round"]) @ train["cohort"])
-    ranks = len(set(timers["rank"]))
-    spent = dict.fromkeys(timers["label"], 0.0)
-    for label, seconds in zip(timers["label"], timers["seconds"], strict=True):
-        spent[label] += seconds / ranks
-    parts = {part: sum(spent.get(label, 0.0) for label in labels) for part, labels in _PARTS.items()}
-    between_rounds = parts["features"] + parts["evaluation"] + parts["checkpoints"]
-    parts["other"] = max(spent["round"] + between_rounds - sum(parts.values()), 0.0)
     best = {name: column[-1].item() for name, column in log.tables.get("best", {}).items() if len(column)}
     last = {name: column[-1].item() for name, column in tested.items() if len(column) and name != "round"}
     return {
@@ -57,10 +51,20 @@ def summarise(log: "Log") -> dict[str, Any]:
         **(_pipeline(log) if "pipeline" in log.attributes else {}),
         "compression_ratio": dense_bytes / totals["bytes_up"] if totals["bytes_up"] else None,
         "examples": int(train["examples"].sum()),
-        "time_seconds": parts,
+        "time_seconds": time_parts(timers),
         **({"epsilon": _finite(train["epsilon"][-1].item())} if "epsilon" in train else {}),
         **({"generations": _rows(log.tables["generations"])} if "generations" in log.tables else {}),
     }
+
+
+def time_parts(timers: Mapping[str, Any]) -> dict[str, float]:
+    """The mean seconds that the processes in these rows of `timers` spent on each part of the run."""
+    ranks, spent = len(set(timers.get("rank", ()))), defaultdict[str, float](float)
+    for label, seconds in zip(timers.get("label", ()), timers.get("seconds", ()), strict=True):
+        spent[label] += seconds / ranks
+    parts = {part: sum(spent[label] for label in labels) for part, labels in _PARTS.items()}
+    between_rounds = parts["features"] + parts["evaluation"] + parts["checkpoints"]
+    return parts | {"other": max(spent["round"] + between_rounds - sum(parts.values()), 0.0)}
 
 
 def text(facts: Mapping[str, Any]) -> str:

@@ -45,8 +45,8 @@ def timing(
     What no option changes stays as it was in the run.
     """
     from gradwire.options import convert
-    from gradwire_experiments.timing import analysis
-    from gradwire_experiments.timing.logged import read_runs
+    from gradwire_experiments.timing import analysis, staged
+    from gradwire_experiments.timing.logged import cannot_retime, read_runs
 
     suffix = convert("--format", Literal["png", "pdf", "svg"], suffix.lstrip("."))
     if rounds and not (trace or timeline):
@@ -65,6 +65,12 @@ def timing(
     }
 
     logs, left_out = read_runs(folders)
+    pipelines = [log for log in logs if "pipeline" in log.attributes]
+    logs = [log for log in logs if "pipeline" not in log.attributes]
+    if pipelines and any((keys, workers, target, metric, warmup, plots, trace, timeline)):
+        if not logs:
+            raise ConfigError(cannot_retime(pipelines[0]))
+        left_out, pipelines = [*left_out, *map(cannot_retime, pipelines)], []
     for line in left_out:
         print(line, file=sys.stderr)
     goal, studies = analysis.Target.of(logs, metric, target), analysis.studies(logs, keys, workers, warmup)
@@ -87,12 +93,18 @@ def timing(
 
         written += plotting.draw(studies, everyone, goal, plots, suffix)
 
+    own_times = [staged.findings(log) for log in pipelines]
     if as_json:
-        print(json.dumps(everyone if len(everyone) > 1 else everyone[0], indent=2))
+        both = everyone + own_times
+        print(json.dumps(both if len(both) > 1 else both[0], indent=2))
         return
-    from gradwire_experiments.timing.tables import show
+    from gradwire_experiments.timing.tables import show, show_stages
 
-    show(everyone, written)
+    if everyone:
+        show(everyone, written)
+    for place, each in enumerate(own_times, len(everyone)):
+        print(end="\n" * bool(place))
+        show_stages(each)
 
 
 def _change(text: str) -> tuple[str, str]:

@@ -73,6 +73,14 @@ def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
     return logs, left_out
 
 
+def cannot_retime(log: Log) -> str:
+    """What to tell of a pipeline's run."""
+    return printable(
+        f"{log.folder} is a pipeline's run, which cannot be re-timed or traced. Without options, `gradwire timing` "
+        "shows its own times, and `gradwire plan` times a split on other links."
+    )
+
+
 class LoggedRun:
     """A run's rounds, in groups of one form each."""
 
@@ -81,10 +89,7 @@ class LoggedRun:
         if not len(log.tables.get("train", {}).get("round", ())):
             raise StorageError(f"{log.folder} has no finished round to time.")
         if "pipeline" in log.attributes:
-            raise ConfigError(
-                f"{log.folder} is a pipeline's run, which cannot be re-timed. `gradwire plan` times a split on "
-                "other links."
-            )
+            raise ConfigError(cannot_retime(log))
         self.numbers: Ints = log.tables["train"]["round"].astype(np.int64)
         self.workers: int = self.config["workers"]
         self.setup = Setup.of(self.config, self.config.get("cohort") or self.workers)

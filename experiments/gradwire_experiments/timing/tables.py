@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradwire import Bandwidth, Seconds
+from gradwire import Bandwidth, Seconds, Size
 from gradwire_experiments.labels import printable
 from gradwire_experiments.timing.retiming import PARTS
 
@@ -58,6 +58,21 @@ def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
     notes += [printable(f"Wrote {path}") for path in written]
     if notes:
         console.print("\n" + "\n".join(notes), soft_wrap=True)
+
+
+def show_stages(findings: Findings) -> None:
+    """Print a pipeline's modelled time, and a column for each of its stages."""
+    console, stages = Console(highlight=False, markup=False, emoji=False), findings["stages"]
+    each, whole = (Seconds.of(findings[key]).brief() for key in ("round_seconds", "total_seconds"))
+    console.print(f"{findings['label']}: {describe(findings)}", soft_wrap=True)
+    console.print(f"Modelled: {each} a round, {whole} in all")
+    times = {part: [stage["time_seconds"][part] for stage in stages] for part in stages[0]["time_seconds"]}
+    rows = [
+        [part, *(Seconds.of(s).brief() for s in seconds)] for part, seconds in times.items() if any(seconds)
+    ]
+    for way in ("forward", "backward"):
+        rows.append([f"sent {way}", *(Size.of(stage[f"bytes_{way}"]).brief() for stage in stages)])
+    _print(console, "Measured in the whole run", [f"stage {n}" for n in range(len(stages))], rows)
 
 
 def describe(findings: Findings) -> str:
