@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import transfer_cases
-from gradwire import ConfigError, Settings, Simulation, read_log
+from gradwire import ConfigError, Diverged, Settings, Simulation, read_log
 from gradwire.models import Model
 from gradwire.transfer import backbone
 from gradwire.transfer.freezing import freeze
@@ -185,6 +185,16 @@ def test_the_best_model_is_that_of_the_best_evaluation(tmp_path, validation):
     best = int(tested["round"][order[0]])
     assert best < 12 and summarise(log)["best"]["round"] == best
     run(table | {"rounds": best}, out=tmp_path / "short")
+    kept, then = (torch.load(tmp_path / name) for name in ("long/best.pt", "short/model.pt"))
+    torch.testing.assert_close(kept, then, atol=0, rtol=0)
+
+
+def test_a_run_that_diverges_leaves_its_best_model(tmp_path):
+    algorithm = {"weight_decay": 0.1, "schedule": {"name": "step", "at": 2, "gamma": 1e30}}
+    table = BASE | {"model": "logreg", "algorithm": algorithm}
+    with pytest.raises(Diverged):
+        run(table, out=tmp_path / "long")
+    run(table | {"rounds": 2}, out=tmp_path / "short")
     kept, then = (torch.load(tmp_path / name) for name in ("long/best.pt", "short/model.pt"))
     torch.testing.assert_close(kept, then, atol=0, rtol=0)
 

@@ -161,6 +161,19 @@ def test_images_are_normalised_as_the_weights_were_trained(tmp_path, file, conte
         assert first_inputs(data, weights="torchvision", normalisation="data").equal(first_inputs(data))
 
 
+def test_a_probe_normalises_other_images_as_the_earlier_run_did_its_own(tmp_path):
+    for name, shades in (("first", [0, 102]), ("second", [153, 255])):  # means 0.2 and 0.8, deviation 0.2
+        images = np.uint8(shades).repeat(36).reshape(2, 6, 6)
+        np.savez(tmp_path / f"{name}.npz", x_train=images, y_train=[0, 1], x_test=images, y_test=[0, 1])
+    table = {"workers": 1, "rounds": 1, "model": "logreg"}
+    run(table | {"data": {"name": "npz", "path": tmp_path / "first.npz"}}, out=tmp_path / "run")
+    second = {"name": "npz", "path": tmp_path / "second.npz"}
+    found = first_inputs(Source.build(second).load(), weights=tmp_path / "run")
+    assert found.mean((1, 2, 3)).tolist() == pytest.approx([2, 4])
+    probe = run(table | {"data": second, "model": {"weights": tmp_path / "run"}}, out=tmp_path / "probe")
+    assert probe.environment["normalisation"] == {key: pytest.approx([0.2]) for key in ("mean", "deviation")}
+
+
 @pytest.mark.parametrize(
     ("data", "choice", "message"),
     [

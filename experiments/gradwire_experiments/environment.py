@@ -25,12 +25,14 @@ _NUMERICS = {
     "device": "the device type",
     "instructions": "the processor's instruction set",
     "threads": "the number of threads",
+    "normalisation": "the normalisation",
 }
 
 
 def describe(sim: Simulation, table: Mapping[str, Any]) -> dict[str, Any]:
     """The software, the machine, the processes, and digests of the data and of the user's own files."""
     device, transport = sim.host.device, job.world(sim)
+    normalisation = sim.dispatcher.data.train.normalisation
     return {
         **{package: version(package) for package in ("gradwire", "numpy")},
         "torch": str(torch.__version__),
@@ -43,6 +45,7 @@ def describe(sim: Simulation, table: Mapping[str, Any]) -> dict[str, Any]:
         "processes": transport.size,
         "transport": transport.name,
         "data": sim.dispatcher.data.fingerprint(),
+        "normalisation": normalisation and normalisation.table(),
         "files": file_digests(table),
     }
 

@@ -28,6 +28,7 @@ MUTABLE_KEYS = (
         "threads",
         "state_memory",
         "data.path",
+        "data.verify",
     ),
 )
 

@@ -26,7 +26,7 @@ _COMMON = {
     "aggregator": ("feedback",),
     "attack": ("workers",),
     "data": ("path", "partition", "subset", "test_subset", "validation"),
-    "model": ("weights", "head", "freeze", "unfreeze_after", "sync_batchnorm"),
+    "model": ("weights", "normalisation", "head", "freeze", "unfreeze_after", "sync_batchnorm"),
     "schedule": ("warmup",),
 }
 

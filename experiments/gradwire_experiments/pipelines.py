@@ -34,6 +34,7 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
     microbatches = pipeline.microbatches or usual
     schedule = pipeline.schedule or (saved.schedule if saved else "1f1b")
 
+    data = config.model.normalised(data)
     largest = min(config.batch_size, len(data.train))
     inputs = data.train.batch(np.arange(-(-largest // microbatches)))[0]
     check_inputs(config.model.name, inputs, data.classes)

@@ -98,7 +98,7 @@ class Training:
             self._log(rows)
             logging_seconds = now() - start
             if self._evaluation_is_due():
-                self._log(sim.evaluate())
+                self._evaluate()
             # Clocks and signals differ between processes, so they decide together.
             log = self._recorder and self._recorder.log
             signalled = max(received, default=0) or self._progress.stop_signal()
@@ -140,6 +140,19 @@ class Training:
 
         self._transport.agree("closing the run", close)
         self._note("finished")
+
+    def _evaluate(self) -> None:
+        """A new best model is saved at once, so that a run that ends early leaves it too."""
+        rows = self._sim.evaluate()
+        if "best" in rows:
+            products = self._sim.products()
+
+            def save() -> None:
+                if self._recorder:
+                    self._recorder.save("best.pt", products["best.pt"])
+
+            self._transport.agree("saving the best model", save)
+        self._log(rows)
 
     def _checkpoint(self) -> None:
         if self._sim.round == self._saved_round:
