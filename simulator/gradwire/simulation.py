@@ -244,13 +244,6 @@ class Simulation:
         """The bytes that one worker receives and sends in a round, from a trial on a random vector."""
         return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
 
-    def planned_bytes(self) -> Traffic:
-        """The bytes of all the workers in the whole run, if each round is as `traffic` says. Before it starts."""
-        frozen = min(self.profile.frozen_rounds, self.rounds)
-        early = self._backbone.traffic() if self._backbone and frozen else self.traffic
-        totals = (a * frozen + b * (self.rounds - frozen) for a, b in zip(early, self.traffic, strict=True))
-        return Traffic(*(total * self.settings.cohort_size for total in totals))
-
     def gradients(self, group: Group, at: PerWorker[Tensor] | None = None) -> PerWorker[Tensor]:
         """Each worker's gradient on its batch for this round: at the model's weights, or at its own."""
         return self._trainer.gradients(group, lambda worker: self._start(worker, at))

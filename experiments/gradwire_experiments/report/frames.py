@@ -22,6 +22,7 @@ TABLES = (
     "timers",
     "collectives",
     "messages",
+    "stages",
     "generations",
     "magnitudes",
 )

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor, nn
 
-from gradwire import wire
 from gradwire.data.examples import spread
 from gradwire.devices import tuned
 from gradwire.errors import ConfigError
 from gradwire.models import Model
 from gradwire.plugins import Attack
-from gradwire.probe import Traffic, probe
 from gradwire.randomness import keyed_torch
 from gradwire.timing.flops import profile_model
 from gradwire.timing.profile import ModelProfile
@@ -35,7 +33,6 @@ class Backbone:
     def __init__(self, sim: "Simulation", head: str, unfreeze_after: float | None) -> None:
         self._sim, self._name, self._data = sim, head, sim.dispatcher.data
         self._module, self._head = sim.model.module, sim.model.module.get_submodule(head)
-        self._frozen_vectors = sim.model.layout, wire.nbytes(sim.model.buffers.read())
         inputs, _ = self._data.train.batch(spread(len(self._data.train), 2))
         with keyed_torch("profile"):
             trial = features.trial(sim.dispatcher, self._head, inputs)
@@ -75,10 +72,6 @@ class Backbone:
         if frozen and self._caches and dispatcher.head is None:
             with tuned(dispatcher.device, self._sim.settings.threads):
                 dispatcher.data, dispatcher.head = features.computed(dispatcher, self._head), self._head
-
-    def traffic(self) -> Traffic:
-        """One worker's bytes in a round while it is frozen."""
-        return probe(self._sim.settings, *self._frozen_vectors)
 
     def _set(self, frozen: bool) -> None:
         dispatcher = self._sim.dispatcher
