@@ -66,6 +66,18 @@ def awkward(num_classes):
     return Awkward(num_classes)
 
 
+_in_flight = []
+
+
+def one_at_a_time(scores, labels):
+    """The cross-entropy, for a last stage that must go back through a micro-batch before it takes the next."""
+    loss = nn.functional.cross_entropy(scores, labels)
+    if loss.requires_grad and not loss.is_meta:
+        assert not _in_flight
+        _in_flight.append(loss.register_hook(lambda _: _in_flight.clear()))
+    return loss
+
+
 @dataclass(frozen=True)
 class Faulty(Aggregator):
     """The mean. In round 2, the stage that has the tensor `of` does as `fault` says."""

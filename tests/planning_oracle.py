@@ -3,6 +3,7 @@
 A case is plain data. Each layer has `ms` (forward, backward), `output` and `weights` in bytes, and `reads`.
 """
 
+import functools
 import itertools
 import math
 import random
@@ -55,6 +56,7 @@ def judge(model, cluster, microbatches, schedule):
         for cut in range(len(model) + 1)
     ]
 
+    @functools.cache
     def rate(a, b):
         text = rates.get(frozenset((a, b)), cluster.get("bandwidth"))
         return float(text.split()[0]) * 1e9 / 8 if text else math.inf

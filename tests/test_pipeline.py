@@ -46,7 +46,7 @@ def same(ours, theirs):
     return list(ours) == list(theirs) and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
-def check_against_unsplit(log, microbatches=4):
+def check_against_unsplit(log, microbatches=4, loss_name="cross_entropy_loss"):
     config = load_config(log.config)
     data = config.data.load()
     sizes = {key: getattr(config, key) for key in ("workers", "batch_size", "rounds")}
@@ -69,10 +69,10 @@ def check_against_unsplit(log, microbatches=4):
     start.load_state_dict(weights(log))
     torch.testing.assert_close(weights(log), dict(model.state_dict()), rtol=1e-5, atol=2e-6)
     if config.workers == 1:
-        assert log.tables["train"]["cross_entropy_loss"] == pytest.approx(losses, rel=1e-5)
+        assert log.tables["train"][loss_name] == pytest.approx(losses, rel=1e-5)
     inputs, labels = data.test.batch(np.arange(len(data.test)))
     scores, tested = model.eval()(inputs), log.tables["eval"]
-    assert tested["cross_entropy_loss"][-1] == pytest.approx(F.cross_entropy(scores, labels).item(), rel=1e-5)
+    assert tested[loss_name][-1] == pytest.approx(F.cross_entropy(scores, labels).item(), rel=1e-5)
     assert tested["top1_accuracy"][-1] == pytest.approx((scores.argmax(1) == labels).double().mean().item())
 
 
@@ -106,6 +106,12 @@ def test_tied_weights_skips_and_views_cross_stages(tmp_path):
     log = run(BASE | {"model": f"{MODELS}:awkward", "pipeline": {"cuts": cuts}}, out=tmp_path)
     check_against_unsplit(log)
     assert [stage["first"] for stage in json.loads(log.attributes["pipeline"])[1:]] == ["mul", "tanh"]
+
+
+def test_1f1b_holds_what_was_planned_with_fewer_microbatches_than_stages(tmp_path):
+    keys = {"pipeline.cuts": ["1", "3", "5"], "pipeline.microbatches": 2, "loss": f"{MODELS}:one_at_a_time"}
+    log = run(MLP, keys | {"rounds": 3}, out=tmp_path)
+    check_against_unsplit(log, microbatches=2, loss_name="loss")
 
 
 def test_a_frozen_stage_sends_no_gradients_and_gets_none(tmp_path):

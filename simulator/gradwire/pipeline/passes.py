@@ -45,11 +45,11 @@ def run_pass(
 
     sent = piece.sent if line.rank < line.size - 1 else [torch.empty(1, device="meta", requires_grad=True)]
     stage = (_OlderStage if _OLDER else _Stage)(_Call(forward, phase), line, piece.received, sent, device)
-    # 1F1B needs a micro-batch for each stage. With fewer, all are in flight under either schedule.
-    kind = Schedule1F1B if schedule == "1f1b" and backward and count >= line.size else ScheduleGPipe
+    kind = Schedule1F1B if schedule == "1f1b" and backward else ScheduleGPipe
     loss_fn = (lambda loss, _: loss[0].sum()) if backward else None
+    # The library refuses fewer micro-batches than stages, as a last batch may have, though it runs them rightly.
     steps = kind(stage, max(count, line.size), loss_fn=loss_fn, scale_grads=False)
-    steps._n_microbatches = count  # PyTorch 2.9 would refuse so few to GPipe too, which has no need of more
+    steps._n_microbatches = count
     try:
         with line.connected():
             steps.step(*[inputs] * (line.rank == 0), target=torch.zeros(count))
