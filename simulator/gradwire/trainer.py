@@ -177,7 +177,7 @@ class Trainer:
         """Take what was computed ahead as the worker's own work."""
         with self._lent(worker, weight, None, moves=False, charged=charged), self._timer("simulate"):
             if outcome.buffers:
-                torch._foreach_copy_(*map(list, zip(*outcome.buffers, strict=True)))
+                torch._foreach_copy_([own for own, _ in outcome.buffers], [new for _, new in outcome.buffers])
             for examples, metrics in outcome.metrics:
                 self._log(worker, examples, metrics)
         return self._finite(worker, outcome.vector)

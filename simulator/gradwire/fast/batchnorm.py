@@ -49,7 +49,8 @@ class Normalise(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if gradients[0] is None:  # `Rectify` has done it
             return (None,) * 6
-        return *_gradients(context, *context.saved_tensors[:2], gradients[0], None), None, None, None
+        x, weight, _ = context.saved_tensors
+        return *_gradients(context, x, weight, gradients[0], None), None, None, None
 
 
 class Rectify(torch.autograd.Function):

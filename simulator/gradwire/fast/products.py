@@ -6,7 +6,7 @@ place. They work on two rows of one side and five of the other, and repeat the l
 
 import numpy as np
 
-from gradwire.fast.simd import LANES, add_times, lane_sum, load, splat, store
+from gradwire.fast.simd import LANES, add_times, lane_sum, load, prefetch, splat, store
 from gradwire.kernels.jit import Array, kernel, subroutine
 
 _COLUMNS = 768  # at a time, so that what is read again stays in the nearer caches
@@ -24,6 +24,8 @@ def add_dots(out: Array, x: Array, w: Array) -> None:
                 m1, m2, m3, m4 = min(m + 1, last), min(m + 2, last), min(m + 3, last), min(m + 4, last)
                 a0 = a1 = a2 = a3 = a4 = b0 = b1 = b2 = b3 = b4 = splat(0.0)
                 for k in range(start, min(start + _COLUMNS, whole), LANES):
+                    prefetch(w, (n + 2) * width + k)
+                    prefetch(w, (n + 3) * width + k)
                     u, v = load(w, n * width + k), load(w, n1 * width + k)
                     x0, x1, x2 = load(x, m * width + k), load(x, m1 * width + k), load(x, m2 * width + k)
                     x3, x4 = load(x, m3 * width + k), load(x, m4 * width + k)
@@ -57,6 +59,9 @@ def add_product(out: Array, a: Array, b: Array, scale: float) -> None:
                     c0, c1, c2, c3, c4 = _factors(a, r, s, factor)
                     d0, d1, d2, d3, d4 = _factors(a, r1, s, factor)
                     for k in range(start, min(start + _COLUMNS, whole), LANES):
+                        prefetch(b, (s + 5 + r // 2 % 5) * width + k)  # the next five, in turns
+                        prefetch(out, (r + 2) * width + k)
+                        prefetch(out, (r + 3) * width + k)
                         b0, b1, b2 = load(b, s * width + k), load(b, s1 * width + k), load(b, s2 * width + k)
                         b3, b4 = load(b, s3 * width + k), load(b, s4 * width + k)
                         u, v = load(out, r * width + k), load(out, r1 * width + k)

@@ -43,7 +43,7 @@ def backward(x: Tensor, weight: Tensor, g: Tensor, padding: int, by_x: bool) -> 
 
 
 def _points(transform: Tensor, weight: Tensor) -> Tensor:
-    return transform @ weight.unflatten(0, (-1, _LANES)).transpose(1, 2).reshape(-1, 9).T
+    return transform @ torch.unflatten(weight, 0, (-1, _LANES)).transpose(1, 2).reshape(-1, 9).T
 
 
 def _convolve(y: Tensor, x: Tensor, u: Tensor, bias: Tensor, du: Tensor, z: Tensor, padding: int) -> None:
