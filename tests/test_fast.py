@@ -297,6 +297,12 @@ def rounds_through_data(x, net):
     return F.max_pool2d(y, 2).flatten(1)
 
 
+def writes_through_slices(x, net):
+    y = net.conv(x)
+    y[:, 3:9, 1::3].mul_(2)
+    return y[:, :, ::2, 1::2].flatten(1) + y[2:3, 4:][:, :, -1:].mean() + y[:, :0].sum()
+
+
 def has_a_tensor_rate(x, net):
     return F.dropout(x.flatten(1)[:, :256], torch.tensor(1e-12))
 
@@ -332,6 +338,7 @@ class Unusual(nn.Module):
         changes_the_pooled,
         changes_the_unrectified,
         rounds_through_data,
+        writes_through_slices,
         has_a_tensor_rate,
         feeds_a_parameter,
         has_a_teacher,

@@ -45,6 +45,7 @@ class Rewrites(TorchFunctionMode):
             F.conv2d: _convolution,
             F.dropout: _dropout,
             F.linear: self._linear,
+            Tensor.__getitem__: _slices,
             **dict.fromkeys((torch.flatten, Tensor.flatten), _flatten),
         }
 
@@ -205,6 +206,16 @@ def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor | None:
     if x.dim() == 4 and (start_dim, end_dim) == (1, -1) and x.grad_fn and not x.is_contiguous():
         x.register_hook(lambda g: g if g is None else g.contiguous(memory_format=torch.channels_last))
     return None
+
+
+def _slices(x: Tensor, index: object) -> Tensor | None:
+    """The same view, but its gradient is made in one step, and with its channels last as the input's are."""
+    if not (x.dim() == 4 and x.grad_fn and type(index) is tuple and all(type(i) is slice for i in index)):
+        return None
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        return None
+    view = x.detach()[index]
+    return x.as_strided(view.shape, view.stride(), view.storage_offset()) if view.numel() else None
 
 
 def _is_plain(x: object) -> bool:
