@@ -33,6 +33,7 @@ class Result:
     accuracy: float | None
     model_checksum: int = 0
     bookkeeping: float = 0.0  # the share of the rounds' time that timers and metrics take
+    aggregation: float = 0.0  # the time in encoding, decoding and communicating, over that in batches
 
 
 def gradwire(arguments: Sequence[object], memory: bool = False) -> Result:
@@ -67,6 +68,7 @@ def gradwire(arguments: Sequence[object], memory: bool = False) -> Result:
         accuracy,
         checksum,
         _bookkeeping(tables["timers"]),
+        _aggregation(tables["timers"]),
     )
 
 
@@ -93,6 +95,16 @@ def spread(values: Sequence[float], form: str = ".2f") -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
+def _seconds(timers: dict[str, np.ndarray], *labels: str) -> float:
+    return float(timers["seconds"][np.isin(timers["label"], labels)].sum())
+
+
+def _aggregation(timers: dict[str, np.ndarray]) -> float:
+    """Both times are from one run, so the machine's drift cancels."""
+    batches = _seconds(timers, "batch.data", "batch.forward", "batch.backward", "batch.step")
+    return _seconds(timers, "encode", "decode", "aggregate", "communicate") / batches
+
+
 def _bookkeeping(timers: dict[str, np.ndarray]) -> float:
     timer = Timer()
 
@@ -101,10 +113,9 @@ def _bookkeeping(timers: dict[str, np.ndarray]) -> float:
             pass
 
     each = min(timeit.repeat(block, number=1000, repeat=5)) / 1000
-    metrics, rounds = (
-        timers["seconds"][timers["label"] == name].sum() for name in ("batch.evaluate", "round")
+    return float(_seconds(timers, "batch.evaluate") + each * timers["calls"].sum()) / _seconds(
+        timers, "round"
     )
-    return float((metrics + each * timers["calls"].sum()) / rounds)
 
 
 def _steady(seconds: np.ndarray) -> float:

@@ -125,7 +125,9 @@ def main() -> None:
         runs = {
             f"D, {name} with ef": partial(synchronous, f"aggregator.name={name}", feedback) for name in names
         }
-        compare(("D, dense", synchronous), runs, repeats)
+        for name, turns in compare(("D, dense", synchronous), runs, repeats).items():
+            shares = spread([turn.aggregation for turn in turns], ".1%")
+            notes.append(f"{name}: aggregation adds {shares} to the batches' time.")
     if "gpu" in options.workloads:
         alone = partial(federated, "rounds=12", "device=cuda")
         runs = {
