@@ -1,5 +1,6 @@
 """CIFAR's layouts and archives, damage to them, and the download. Only local servers are contacted."""
 
+import gzip
 import hashlib
 import io
 import os
@@ -65,12 +66,12 @@ def unpacked(files, parent):
 
 def archived(files):
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
+    return gzip.compress(buffer.getvalue(), mtime=0)  # its checksum is in tests' ids, so it holds no time
 
 
 @pytest.fixture
