@@ -104,6 +104,15 @@ class FlatModel(Vectors):
         }
 
 
+def moving_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Those that a forward pass may change: the buffers of layers in training mode."""
+    return {
+        name: buffer
+        for name, buffer in module.named_buffers()
+        if module.get_submodule(name.rpartition(".")[0]).training
+    }
+
+
 def call_with(module: nn.Module, state: dict[str, Tensor], inputs: Tensor) -> Any:
     """The outputs with other parameters and buffers. `state` gets any buffer that a layer replaces.
 

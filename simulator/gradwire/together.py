@@ -15,7 +15,7 @@ from gradwire.batches import Batches
 from gradwire.data import Batch
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
-from gradwire.flat import call_with
+from gradwire.flat import call_with, moving_buffers
 from gradwire.host import Host
 from gradwire.timer import now
 
@@ -94,11 +94,7 @@ class Together:
         dispatcher, network = self._dispatcher, self._dispatcher.network
         names = {id(parameter): name for name, parameter in network.named_parameters()}
         weights = {names[id(p)]: _copies(p, count).requires_grad_() for p in dispatcher.parameters}
-        moving = {
-            name: buffer
-            for name, buffer in network.named_buffers()
-            if network.get_submodule(name.rpartition(".")[0]).training
-        }
+        moving = moving_buffers(network)
         buffers = {name: _copies(buffer, count) for name, buffer in moving.items()}
 
         def forward(

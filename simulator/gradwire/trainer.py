@@ -111,9 +111,9 @@ class Trainer:
         """The worker's weights before some steps, minus its weights after them."""
         model, trainable, optimizer = self._model, self._model.trainable, optimizer or self._plain
         fused = optimizer == self._plain and not correction
-        if fused and self._together and at is None and steps(worker):
-            return self._adopt(worker, weight, self._together.take(worker, steps, lr), charged)
         count = steps(worker)
+        if fused and self._together and at is None and count:
+            return self._adopt(worker, weight, self._together.take(worker, steps, lr), charged)
         if fused and self._perceptron and self._is_ordinary(worker, at, count):
             return self._compiled_update(
                 self._perceptron, worker, model.weights if at is None else at, count, lr

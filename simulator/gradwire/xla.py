@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from gradwire.errors import ConfigError
-from gradwire.flat import call_with
+from gradwire.flat import call_with, moving_buffers
 from gradwire.layout import Layout
 from gradwire.objective import Loss
 from gradwire.timer import Timer, now, paused
@@ -48,9 +48,8 @@ class XLA:
 
     def __init__(self, place: Callable[[], int], timer: Timer, bfloat16: bool) -> None:
         self._place, self._timer, self._bfloat16 = place, timer, bfloat16
-        self._copies: dict[
-            str, tuple[Tensor, int, Tensor]
-        ] = {}  # the host's tensor, its version, the device's
+        # By name: the host's tensor, its version, and the device's copy.
+        self._copies: dict[str, tuple[Tensor, int, Tensor]] = {}
         self._graphs: set[object] = set()
 
     def outputs(self, model: nn.Module, inputs: Tensor) -> Any:
@@ -91,9 +90,9 @@ class XLA:
         self._runtime.manual_seed(int(torch.randint(2**62, ())))  # the host's stream is keyed
         weights = torch.cat([p.detach().reshape(-1) for p in trainable.values()]).to(device).requires_grad_()
         state = dict(zip(trainable, Layout.of(trainable.items()).split(weights), strict=True))
-        changing = {}
+        moving, changing = moving_buffers(model), {}
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if not isinstance(tensor, nn.Parameter) and model.get_submodule(name.rpartition(".")[0]).training:
+            if name in moving:
                 # Sent as a vector, or XLA would compile some of a counter's values in.
                 changing[name] = tensor.reshape(-1).to(device).view(tensor.shape)
             elif name not in state:
