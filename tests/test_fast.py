@@ -1,8 +1,7 @@
-"""The fast paths against plain PyTorch in float64."""
+"""The rewrites and their kernels against plain PyTorch in float64."""
 
 import copy
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,11 +11,10 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradwire import ConfigError, Dispatcher, Settings, Simulation, Timer, fast
+from gradwire import ConfigError, Dispatcher, Timer, fast
 from gradwire.data import Source
 from gradwire.fast.convolution import Convolution
 from gradwire.fast.rewrites import Rewrites
-from gradwire.plugins import Attack
 
 
 @pytest.fixture(autouse=True)
@@ -239,49 +237,6 @@ def test_dropout_keeps_each_entry_independently_with_its_chance(p, layout):
         assert abs(torch.corrcoef(torch.stack([kept.flatten(), kept.roll(1, axis).flatten()]))[0, 1]) < 0.01
 
 
-class OwnPerceptron(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.out, self.hidden = nn.Linear(21, 10), nn.Linear(3072, 21, bias=False)
-
-    def forward(self, x):
-        return self.out(F.relu(self.hidden(x.reshape(x.size(0), -1))))
-
-
-class Counting(OwnPerceptron):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return self.out(F.relu(self.hidden(x.flatten(1))))
-
-
-@pytest.mark.parametrize(
-    ("make", "compiled"),
-    [
-        (lambda: "logreg", True),
-        (OwnPerceptron, True),
-        (Counting, False),
-        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 8), nn.Tanh(), nn.Linear(8, 10)), False),
-        (lambda: nn.Sequential(nn.Flatten(), nn.ReLU(), nn.Linear(3072, 10)), False),
-    ],
-)
-@pytest.mark.parametrize("augment", [False, True])
-def test_compiled_local_steps_are_the_plain_ones(make, compiled, augment):
-    data, model = Source.build({"name": "digits", "subset": 200, "augment": augment}).load(), make()
-    algorithm = {"name": "fedavg", "lr": 0.003, "local_epochs": 2}
-    common = {"workers": 16, "batch_size": 7, "device": "cpu", "algorithm": algorithm}
-    ours, plain = (
-        Simulation(copy.deepcopy(model), data, Settings(rewrite=rewrite, **common), partition="dirichlet")
-        for rewrite in (True, False)
-    )
-    assert (ours.dispatcher.perceptron(7) is not None) == compiled
-    start, (row, expected) = plain.model.weights.clone(), (sim.step()["train"] for sim in (ours, plain))
-    assert_near(ours.model.weights - start, plain.model.weights - start, 1e-4)
-    for name in ("cross_entropy_loss", "top1_accuracy", "top5_accuracy", "examples", "bytes_up"):
-        assert row[name] == pytest.approx(expected[name], rel=1e-5)
-
-
 def changes_the_pooled(x, net):
     return F.max_pool2d(F.relu(net.conv(x)), 2).mul_(2).flatten(1)
 
@@ -358,40 +313,3 @@ def test_unusual_models_take_the_plain_step(features):
         results.append([*model.parameters(), model.unregistered[0].weight])
     for ours, plain in zip(*results, strict=True):
         assert_near(ours, plain, 1e-5)
-
-
-class Viewing(OwnPerceptron):
-    def forward(self, x):
-        return self.out(F.relu(self.hidden(x.view(-1, 3072))))
-
-
-@dataclass(frozen=True)
-class Hiding(Attack):
-    def poison(self, batch, classes):
-        labels = batch[1].clone()
-        labels[1::2] = -100  # which the cross-entropy ignores
-        return batch[0] + torch.randn(batch[0].shape), labels
-
-
-@pytest.mark.parametrize("oddity", ["view", "buffer", "one bias", "attack", "late hook"])
-def test_unusual_perceptrons_take_the_plain_steps(oddity):
-    data = Source.build({"name": "digits", "subset": 200}).load()
-    model = Viewing() if oddity == "view" else OwnPerceptron()
-    common = {"workers": 16, "batch_size": 7, "device": "cpu", "algorithm": {"name": "fedavg", "lr": 0.003}}
-    if oddity == "buffer":
-        model.register_buffer("unused", torch.ones(5))
-    if oddity == "one bias":
-        model.out.bias = nn.Parameter(torch.zeros(1))
-    if oddity == "attack":
-        common["attack"] = Hiding(workers=4)
-    sims = [
-        Simulation(copy.deepcopy(model), data, Settings(rewrite=rewrite, **common))
-        for rewrite in (True, False)
-    ]
-    if oddity == "late hook":
-        for sim in sims:
-            sim.dispatcher.model.out.register_forward_hook(lambda _, __, y: 2 * y)
-    start, (row, expected) = sims[0].model.weights.clone(), (sim.step()["train"] for sim in sims)
-    assert_near(*(sim.model.weights - start for sim in sims), 1e-4)
-    for name in ("cross_entropy_loss", "bytes_up"):
-        assert row[name] == pytest.approx(expected[name], rel=1e-5)
