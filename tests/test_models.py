@@ -12,6 +12,7 @@ SIZES = {
     "resnet18": 11_173_962,
     "resnet50": 23_520_842,
     "vgg16": 14_728_266,
+    "resnet8": 464 + 4_672 + 13_952 + 55_552 + 650,  # the stem, three blocks and the head
     "resnet20": 269_722,
     "cnn": 1_626_442,
     "logreg": 30_730,

@@ -13,6 +13,15 @@ from torch.nn import functional as F
 from gradwire.models.layers import Classes, Norm, Shape, image_shape, norm_layer
 
 
+def resnet8(
+    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
+) -> nn.Sequential:
+    """ResNet-20 with one block in each stage in place of three."""
+    channels, _, _ = image_shape("resnet8", input_shape)
+    block = partial(BasicBlock, project=False)
+    return _resnet(channels, 16, block, (16, 32, 64), (1, 1, 1), num_classes, norm)
+
+
 def resnet20(
     input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
 ) -> nn.Sequential:

@@ -15,7 +15,7 @@ from gradwire.models import vision
 from gradwire.models.attention import swin, vit
 from gradwire.models.bert import bert
 from gradwire.models.fpn import semantic_fpn
-from gradwire.models.resnet import resnet18, resnet20, resnet50
+from gradwire.models.resnet import resnet8, resnet18, resnet20, resnet50
 from gradwire.models.small import cnn, logreg
 from gradwire.models.vgg import vgg16
 
@@ -57,7 +57,7 @@ def _entry(function: Builder, summary: str | None = None, **defaults: Any) -> Bu
 
 
 OWN = {
-    **{f.__name__: _entry(f) for f in (bert, cnn, logreg, resnet18, resnet20, resnet50)},
+    **{f.__name__: _entry(f) for f in (bert, cnn, logreg, resnet8, resnet18, resnet20, resnet50)},
     **{f.__name__: _entry(f) for f in (semantic_fpn, swin, vgg16, vit)},
     "bert_base": _entry(bert, "BERT-base, as a masked language model.", depth=12, width=768),
     "bert_large": _entry(bert, "BERT-large, as a masked language model.", depth=24, width=1024),
