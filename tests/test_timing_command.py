@@ -15,7 +15,7 @@ from gradwire import GradwireError, read_log
 from gradwire_experiments import run
 from gradwire_experiments.cli import app
 from gradwire_experiments.timing import analysis
-from report_logs import write
+from report_logs import report, write
 
 DENSE_BYTES = 4 * (20 * 10 + 10)
 BASE = {
@@ -84,7 +84,7 @@ def timing(*words):
 def test_a_runs_own_setup_gives_its_log_in_the_split_and_in_the_trace(runs, tmp_path, name):
     log = read_log(runs / name)
     logged = log.tables["train"]["modelled_seconds"]
-    assert analysis.studies([log], {}, None, 0)[0].columns["seconds"] == approx(logged, rel=1e-12)
+    assert analysis.predictions([log], {}, None, 0)[0].columns["seconds"] == approx(logged, rel=1e-12)
 
     found = timing(runs / name, "--trace", tmp_path / "trace.json", "--rounds", "1-")
     assert sum(found["split_seconds"].values()) == approx(logged.mean(), rel=1e-9)
@@ -117,6 +117,25 @@ def test_other_networks_cost_their_closed_forms(runs, name, options, expected):
     assert found["communication_seconds"] == approx(expected)
     if "star" not in options:
         assert found["compute_seconds"] + expected == approx(found["round_seconds"])
+
+
+def test_a_report_times_its_runs_on_another_network(runs):
+    changes = ["--bandwidth", "80 kbit/s", "--set", "network.latency=2 ms", "--set", "compute.speedup=1e12"]
+    rows, notes = report(runs / "dense", runs / "topk", *changes, "--target", "0")
+    for row, each in zip(
+        rows.values(), [6 * 0.002 + 1.5 * DENSE_BYTES / 1e4, 3 * (0.002 + 80 / 1e4)], strict=True
+    ):
+        assert [row["modelled_seconds"], row["modelled_seconds_to_target"]] == approx([8 * each, each])
+    assert "network.bandwidth = 80 kbit/s" in notes
+    with pytest.raises(GradwireError, match="would have trained on other updates"):
+        report(runs / "deadline", *changes)
+
+
+def test_a_metric_of_the_users_needs_its_direction(tmp_path):
+    folder = write(tmp_path, [0.1, 0.2, 0.3], more={"error": [3.0, 2.0, 1.0]})
+    with pytest.raises(GradwireError, match="--best max or --best min"):
+        timing(folder, "--metric", "error", "--target", 2)
+    assert timing(folder, "--metric", "error", "--target", 2, "--best", "min")["target"]["rounds"] == 4
 
 
 def test_stated_compute_replaces_the_measured(runs):

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from gradwire import ConfigError, StorageError
+from gradwire import ConfigError
+from gradwire.storage import files
 
 FORMATS = ("png", "pdf", "svg")
-TEXT_INCHES = 6.75  # the width of a two-column page
+TEXT_INCHES, COLUMN_INCHES = 6.75, 3.25  # the widths of a two-column page and of one column
+_LETTER_EMS = 0.56  # on average
 
 # Okabe and Ito's colours, and Tol's muted ones for the methods that have none of their own.
 BLUE, SKY, GREEN, YELLOW = "#0072B2", "#56B4E9", "#009E73", "#F0E442"
@@ -29,6 +32,9 @@ _COLOURS = {
     "maxnorm_qsgd": PURPLE,
     "sign": ORANGE,
     "randk": SKY,
+    "multiscale_qsgd": _OTHERS[0],
+    "global_randk": _OTHERS[1],
+    "global_topk": _OTHERS[2],
     "kels": _OTHERS[0],
     "wels": _OTHERS[1],
     # Methods that tend to be compared with each other must not share a colour by chance.
@@ -58,7 +64,6 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "grid.color": "#EAEAEA",
     "legend.frameon": False,
-    "legend.handlelength": 2.5,
     "lines.linewidth": 1.3,
     "lines.markersize": 3.5,
     "savefig.dpi": 200,
@@ -89,13 +94,28 @@ def literal(text: str) -> str:
     return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text.replace("$", r"\$")
 
 
-def legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+def legend(figure: Figure, handles: Sequence[Artist], texts: Sequence[str], handle_ems: float = 2.2) -> None:
     """A legend above the axes, where it hides nothing, in as many columns as fit."""
-    column_inches = 0.55 + 0.065 * max(map(len, labels))
-    rows = -(-len(labels) // max(int(figure.get_figwidth() / column_inches), 1))
-    figure.set_figheight(figure.get_figheight() + 0.17 * rows)
-    texts = [literal(label) for label in labels]
-    figure.legend(handles, texts, loc="outside upper center", ncols=-(-len(labels) // rows))
+    points = 8 if figure.get_figwidth() > COLUMN_INCHES else 7
+    ems = [_LETTER_EMS * max(map(len, text.split("\n"))) + handle_ems + 1.2 for text in texts]
+    for rows in range(1, len(texts) + 1):
+        columns = np.array_split(ems, -(-len(texts) // rows))  # as matplotlib fills them
+        if sum(map(max, columns)) * points / 72 <= figure.get_figwidth():
+            break
+    lines = rows + sum(text.count("\n") for text in texts) / len(columns)
+    figure.set_figheight(figure.get_figheight() + 1.35 * points / 72 * lines)
+    figure.legend(
+        handles,
+        list(map(literal, texts)),
+        loc="outside upper center",
+        ncols=len(columns),
+        fontsize=points,
+        handlelength=handle_ems,
+        handletextpad=0.5,
+        columnspacing=1,
+        labelspacing=0.3,
+        borderpad=0,
+    )
 
 
 @contextmanager
@@ -106,8 +126,6 @@ def drawing(path: Path, width: float = TEXT_INCHES, height: float = 2.6) -> Iter
     with mpl.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure
-        try:
+        with files.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(path)
-        except OSError as error:
-            raise StorageError(f"{path} cannot be written: {error.strerror or error}.") from None

@@ -1,7 +1,7 @@
 """Short names that tell runs apart, from their configs."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Config = Mapping[str, Any]
@@ -59,13 +59,6 @@ def labels(
     return list(map(printable, result))
 
 
-def metric(name: str) -> str:
-    """A column of the `eval` table, for a heading or an axis."""
-    known = {"top1_accuracy": "accuracy", "top5_accuracy": "top-5 accuracy", "cross_entropy_loss": "loss"}
-    own = name.removeprefix("validation_")
-    return printable(f"{'Test' if own == name else 'Validation'} {known.get(own, own)}")
-
-
 def flatten(table: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A config's values under their dotted keys."""
     for key, value in table.items():
@@ -75,6 +68,24 @@ def flatten(table: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
+def short(key: str) -> str:
+    """A dotted key's last word."""
+    return key.removesuffix(".name").rpartition(".")[2]
+
+
+def shown(value: Any) -> str:
+    """A setting's value, for people."""
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """The first few of many names."""
+    every = list(names)
+    return "; ".join(every[:most]) + f"; and {len(every) - most:,} more" * (len(every) > most)
+
+
 def printable(text: str) -> str:
     """With control characters spelt out, so that they cannot act on a terminal or break a line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -82,9 +93,9 @@ def printable(text: str) -> str:
 
 def _settings(tables: list[dict[str, Any]], ignore: Collection[str], always: Collection[str]) -> list[str]:
     """What tells these runs apart. A plugin's options count only among the runs that have that plugin."""
-    shown: list[dict[str, str]] = [{} for _ in tables]
+    telling: list[dict[str, str]] = [{} for _ in tables]
     for key in dict.fromkeys(key for table in tables for key in table):
-        values = [_show(table.get(key)) for table in tables]
+        values = [shown(table.get(key)) for table in tables]
         if key in (*ignore, *_INCIDENTAL) or (len(set(values)) == 1 and key not in always):
             continue
         parts = key.removesuffix(".name").split(".")
@@ -93,12 +104,12 @@ def _settings(tables: list[dict[str, Any]], ignore: Collection[str], always: Col
         variety = Counter(plugin for plugin, _ in set(zip(plugins, values, strict=True)))
         brief = {value: value.rpartition(".py:")[2] for value in values}
         brief = brief if len(set(brief.values())) == len(brief) else {}
-        for own, table, plugin, value in zip(shown, tables, plugins, values, strict=True):
+        for own, table, plugin, value in zip(telling, tables, plugins, values, strict=True):
             if variety[plugin] > 1 or (key in table and key in (*always, "data.partition.alpha")):
                 own[key] = brief.get(value, value)
-    words = Counter(map(_word, {key for own in shown for key in own}))
+    words = Counter(map(short, {key for own in telling for key in own}))
     return [
-        ", ".join(f"{k if words[_word(k)] > 1 else _word(k)}={v}" for k, v in own.items()) for own in shown
+        ", ".join(f"{k if words[short(k)] > 1 else short(k)}={v}" for k, v in own.items()) for own in telling
     ]
 
 
@@ -113,11 +124,3 @@ def _plugins(plugin: Any) -> Iterator[str]:
         for key, value in plugin.items():
             if (isinstance(value, Mapping) and "name" in value) or (key == "feedback" and value != "none"):
                 yield from _plugins(value)
-
-
-def _word(key: str) -> str:
-    return key.removesuffix(".name").rpartition(".")[2]
-
-
-def _show(value: Any) -> str:
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from gradwire.errors import ConfigError, StorageError
+from gradwire.errors import ConfigError
 
 
 def calibrate(
@@ -34,6 +34,7 @@ def calibrate(
         )
 
     from gradwire.devices import find_device, tuned
+    from gradwire.storage import files
     from gradwire.transport import connect
     from gradwire_experiments.timing import calibration
 
@@ -57,10 +58,8 @@ def calibrate(
     }
     print(json.dumps(result, indent=2) if as_json else fit.toml(job).rstrip())
     if out:
-        try:
+        with files.writing(out):
             out.write_text(fit.toml(job), encoding="utf-8")
-        except OSError as error:
-            raise StorageError(f"{out} cannot be written: {error.strerror or error}.") from None
 
 
 def _check(out: Path, header: str) -> bool:

@@ -5,13 +5,19 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return Option(*names, help=help, metavar=metavar, show_default=False)
+from gradwire_experiments.commands.flags import (
+    BandwidthFlag,
+    BestFlag,
+    MetricFlag,
+    SetFlag,
+    WarmupFlag,
+    changed_keys,
+    option,
+)
 
 
 @contextmanager
@@ -28,20 +34,18 @@ def _uncollected() -> Iterator[None]:
 @_uncollected()
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, sweeps, or folders of them.")],
-    target: Annotated[str | None, _option("VALUE", "Such as 80%. Default: 95% of the best accuracy.")] = None,
-    metric: Annotated[
-        str | None, _option("NAME", "A column of the evaluations. Default: top1_accuracy.")
-    ] = None,
-    best: Annotated[str | None, _option("max|min", "For a metric that is no accuracy and no loss.")] = None,
+    target: Annotated[str | None, option("VALUE", "Such as 80%. Default: 95% of the best accuracy.")] = None,
+    metric: MetricFlag = None,
+    best: BestFlag = None,
     tune: Annotated[
-        list[str] | None, _option("KEY", "Choose this key's best value, not the learning rate's; or none.")
+        list[str] | None, option("KEY", "Choose this key's best value, not the learning rate's; or none.")
     ] = None,
-    where: Annotated[list[str] | None, _option("KEY=VALUE", "Only the runs with this setting.")] = None,
-    traffic: Annotated[str, _option("up|down|both", "The bytes to count. Default: up.", "--bytes")] = "up",
-    warmup: Annotated[int, Option(min=0, metavar="N", help="Time the first N rounds like the others.")] = 0,
-    out: Annotated[
-        Path | None, _option("DIR", "For report.html and report/. Default: the first DIR.")
-    ] = None,
+    where: Annotated[list[str] | None, option("KEY=VALUE", "Only the runs with this setting.")] = None,
+    traffic: Annotated[str, option("up|down|both", "The bytes to count. Default: up.", "--bytes")] = "up",
+    bandwidth: BandwidthFlag = None,
+    changes: SetFlag = None,
+    warmup: WarmupFlag = 0,
+    out: Annotated[Path | None, option("DIR", "For report.html and report/. Default: the first DIR.")] = None,
     write: Annotated[bool, Option("--write/--no-write", help="Write the page, figures and tables.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the table, notes and runs as JSON.")] = False,
 ) -> None:
@@ -50,12 +54,12 @@ def report(
     The runs may still be going.
     """
     from gradwire.options import convert
-    from gradwire_experiments.report import comparison, generations, results, tables
+    from gradwire_experiments.report import comparison, generations, notes, results, selection, tables
 
     traffic = convert("--bytes", Literal["up", "down", "both"], traffic)
-    best = best and convert("--best", Literal["max", "min"], best)
-    runs = comparison.selected(results.read(folders, warmup), where or ())
-    compared = comparison.compare(runs, metric, best, target, tune or (), traffic, warmup)
+    timing = results.Timing(warmup, changed_keys(changes, {"network.bandwidth": bandwidth}))
+    runs = selection.selected(results.read(folders, timing), where or ())
+    compared = comparison.compare(runs, metric, best, target, tune or (), traffic, timing)
 
     places = [folder.expanduser() for folder in folders]
     places = [place if place.is_dir() else place.parent for place in places]
@@ -81,5 +85,10 @@ def report(
             )
     if as_json:
         listed = [{"folder": str(run.folder), "status": run.status, "message": run.message} for run in runs]
-        facts = {"methods": compared.rows, "generations": evolved, "notes": compared.notes, "runs": listed}
+        facts = {
+            "methods": compared.rows,
+            "generations": evolved,
+            "notes": notes.notes(compared),
+            "runs": listed,
+        }
         print(json.dumps(facts, indent=2))

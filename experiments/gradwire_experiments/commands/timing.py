@@ -8,34 +8,38 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from gradwire.errors import ConfigError, StorageError
-
-
-def _option(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+from gradwire.errors import ConfigError
+from gradwire_experiments.commands.flags import (
+    BandwidthFlag,
+    BestFlag,
+    MetricFlag,
+    SetFlag,
+    WarmupFlag,
+    changed_keys,
+    option,
+)
 
 
 def timing(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, or folders of runs.")],
-    bandwidth: Annotated[str | None, _option("B", 'Of every worker, such as "100 Mbit/s".')] = None,
-    latency: Annotated[str | None, _option("L", 'Of one hop, such as "50 us".')] = None,
-    topology: Annotated[str | None, _option("T", "ring, tree, star or two_level.")] = None,
-    workers: Annotated[int | None, _option("W", "In each round.", min=1, max=100_000)] = None,
-    overlap: Annotated[bool | None, _option(None, "Send during the backward pass.")] = None,
-    seconds_per_batch: Annotated[str | None, _option("S", "In place of the measured time.")] = None,
-    speedup: Annotated[float | None, _option("X", "Divides every measured time.")] = None,
-    network: Annotated[Path | None, _option("FILE", "A TOML file's network table.")] = None,
-    changes: Annotated[
-        list[str] | None, _option("KEY=VALUE", "Any key, such as compute.stragglers=0.1.", "--set")
-    ] = None,
-    target: Annotated[str | None, _option("VALUE", "Default: the best that all runs reach.")] = None,
-    metric: Annotated[str | None, _option("NAME", "Default: top1_accuracy.")] = None,
-    plots: Annotated[Path | None, _option("DIR", "Draw the figures into this folder.")] = None,
-    suffix: Annotated[str, _option("F", "Of the figures: png (default), pdf or svg.", "--format")] = "png",
-    trace: Annotated[Path | None, _option("FILE", "Write a trace for Perfetto, as JSON.")] = None,
-    timeline: Annotated[Path | None, _option("FILE", "Draw the trace: .png, .pdf or .svg.")] = None,
-    rounds: Annotated[str | None, _option("A-B", "The rounds to trace. Default: the last three.")] = None,
-    warmup: Annotated[int, Option(min=0, metavar="N", help="Charge the first N rounds like the others.")] = 0,
+    bandwidth: BandwidthFlag = None,
+    latency: Annotated[str | None, option("L", 'Of one hop, such as "50 us".')] = None,
+    topology: Annotated[str | None, option("T", "ring, tree, star or two_level.")] = None,
+    workers: Annotated[int | None, option("W", "In each round.", min=1, max=100_000)] = None,
+    overlap: Annotated[bool | None, option(None, "Send during the backward pass.")] = None,
+    seconds_per_batch: Annotated[str | None, option("S", "In place of the measured time.")] = None,
+    speedup: Annotated[float | None, option("X", "Divides every measured time.")] = None,
+    network: Annotated[Path | None, option("FILE", "A TOML file's network table.")] = None,
+    changes: SetFlag = None,
+    target: Annotated[str | None, option("VALUE", "Default: the best that all runs reach.")] = None,
+    metric: MetricFlag = None,
+    best: BestFlag = None,
+    plots: Annotated[Path | None, option("DIR", "Draw the figures into this folder.")] = None,
+    suffix: Annotated[str, option("F", "Of the figures: png (default), pdf or svg.", "--format")] = "png",
+    trace: Annotated[Path | None, option("FILE", "Write a trace for Perfetto, as JSON.")] = None,
+    timeline: Annotated[Path | None, option("FILE", "Draw the trace: .png, .pdf or .svg.")] = None,
+    rounds: Annotated[str | None, option("A-B", "The rounds to trace. Default: the last three.")] = None,
+    warmup: WarmupFlag = 0,
     as_json: Annotated[
         bool, Option("--json", help="Print JSON: an object, or a list for several runs.")
     ] = False,
@@ -45,6 +49,7 @@ def timing(
     What no option changes stays as it was in the run.
     """
     from gradwire.options import convert
+    from gradwire.storage import files
     from gradwire_experiments.timing import analysis, staged
     from gradwire_experiments.timing.logged import cannot_retime, read_runs
 
@@ -59,10 +64,7 @@ def timing(
         "compute.seconds_per_batch": seconds_per_batch,
         "compute.speedup": speedup,
     }
-    keys = _network_keys(network) if network else {}
-    keys |= dict(map(_change, changes or ())) | {
-        key: value for key, value in flags.items() if value is not None
-    }
+    keys = (_network_keys(network) if network else {}) | changed_keys(changes, flags)
 
     logs, left_out = read_runs(folders)
     pipelines = [log for log in logs if "pipeline" in log.attributes]
@@ -73,25 +75,30 @@ def timing(
         left_out, pipelines = [*left_out, *map(cannot_retime, pipelines)], []
     for line in left_out:
         print(line, file=sys.stderr)
-    goal, studies = analysis.Target.of(logs, metric, target), analysis.studies(logs, keys, workers, warmup)
-    everyone = [analysis.findings(study, studies, goal) for study in studies]
+    goal, predictions = (
+        analysis.Target.of(logs, metric, best, target),
+        analysis.predictions(logs, keys, workers, warmup),
+    )
+    everyone = [analysis.findings(prediction, predictions, goal) for prediction in predictions]
 
     written = []
     if trace or timeline:
         from gradwire_experiments.timing import trace as tracing
 
-        traces = [(study.label, tracing.spans(study, rounds)) for study in studies]
+        traces = [(prediction.label, tracing.spans(prediction, rounds)) for prediction in predictions]
         if timeline:
             from gradwire_experiments.timing.timeline import draw
 
             draw(traces, timeline)
         if trace:
-            _write(trace, json.dumps(tracing.chrome_trace(traces)))
+            with files.writing(trace):
+                trace.parent.mkdir(parents=True, exist_ok=True)
+                trace.write_text(json.dumps(tracing.chrome_trace(traces)), encoding="utf-8")
         written += [path for path in (trace, timeline) if path]
     if plots:
         from gradwire_experiments.timing import plots as plotting
 
-        written += plotting.draw(studies, everyone, goal, plots, suffix)
+        written += plotting.draw(predictions, everyone, goal, plots, suffix)
 
     own_times = [staged.findings(log) for log in pipelines]
     if as_json:
@@ -107,13 +114,6 @@ def timing(
         show_stages(each)
 
 
-def _change(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ConfigError(f"expected KEY=VALUE, such as compute.stragglers=0.1, not {text!r}.", "--set")
-    return key.strip(), value.strip().strip("\"'")
-
-
 def _network_keys(path: Path) -> dict[str, Any]:
     from gradwire.text import read_text
 
@@ -124,11 +124,3 @@ def _network_keys(path: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ConfigError(f"{path} has no [network] table.", "--network")
     return {f"network.{key}": value for key, value in table.items()}
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise StorageError(f"{path} cannot be written: {error.strerror or error}.") from None

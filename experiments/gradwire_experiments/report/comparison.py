@@ -1,4 +1,4 @@
-"""The numbers of a report: a row for each method, and what the reader should know about them."""
+"""The numbers of a report: a row for each method."""
 
 import json
 import math
@@ -10,23 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from gradwire import registry
-from gradwire.errors import ConfigError, suggest
 from gradwire.storage.table import Columns
-from gradwire_experiments import labels
-from gradwire_experiments.report.methods import LEARNING_RATES, Method, Metric, methods, tally
-from gradwire_experiments.report.results import COSTS, LOSSES, Run
+from gradwire_experiments.metric import Metric
+from gradwire_experiments.report.methods import LEARNING_RATES, Method, methods
+from gradwire_experiments.report.results import AS_LOGGED, COSTS, LOSSES, Run, Timing
+from gradwire_experiments.report.selection import tuned_keys
 
 Row = dict[str, Any]
 
 TRAFFIC = {"up": ("bytes_up",), "down": ("bytes_down",), "both": ("bytes_up", "bytes_down")}
 _TARGET_SHARE = 0.95  # of the best method's accuracy
-_OWN_TABLES = (
-    "algorithm",
-    "aggregator",
-    "downlink",
-    "evolution",
-)  # what makes a method; the rest is the setting
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Comparison:
     metric: Metric
     target: float | None
     traffic: str
-    warmup: int  # the first rounds, which are timed as the mean of the others
+    timing: Timing
 
     def sent(self, costs: Mapping[str, Any]) -> Any:
         """The bytes that count, of a run's totals or of its columns."""
@@ -95,92 +88,8 @@ class Comparison:
         """The first evaluation that meets the target."""
         if self.target is None or self.metric.name not in tested:
             return None
-        gaps = (tested[self.metric.name] - self.target) * (1 if self.metric.rises else -1)
-        met = np.flatnonzero(gaps >= -1e-9 * abs(self.target))  # 80 of 100 is 80%, however it was rounded
+        met = np.flatnonzero(self.metric.meets(tested[self.metric.name], self.target))
         return {name: tested[name][met[0]].item() for name in ("round", *COSTS)} if len(met) else None
-
-    @cached_property
-    def notes(self) -> list[str]:
-        """How the rates were chosen, and every reason for caution."""
-        return list(
-            map(labels.printable, [*self._tuning_notes(), *self._run_notes(), *self._setting_notes()])
-        )
-
-    def _tuning_notes(self) -> Iterable[str]:
-        tuned = [method for method in self.methods if method.judged_by]
-        on_test = [method for method in tuned if not str(method.judged_by).startswith("validation_")]
-        keys = [key for key in self.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
-        what = "learning rate" if set(keys) <= set(LEARNING_RATES) else f"value of {' and '.join(keys)}"
-        if len(on_test) < len(tuned):
-            yield f"Each method's {what} was chosen on validation data{', except as follows' * bool(on_test)}."
-        if on_test:
-            whose = "Each method's" if on_test == tuned else f"For {_some(m.label for m in on_test)}, the"
-            yield (
-                f"{whose} {what} was chosen on the test set, which flatters the result. "
-                "Set data.validation to choose it on held-out data."
-            )
-        edges: dict[str, list[str]] = {}
-        for method in tuned:
-            for key, end in method.edges().items():
-                where = f"{short(key)}, {shown(method.chosen.values[key])}, is the {end} that was tried"
-                edges.setdefault(where, []).append(method.label)
-        for where, names in edges.items():
-            yield f"At the grid's edge: the best {where}, for {_some(names)}."
-
-    def _run_notes(self) -> Iterable[str]:
-        troubles: dict[str, list[str]] = {}
-        for method in self.methods:
-            for each in method.candidates:
-                if count := sum(run.status == "diverged" for run in each.runs):
-                    at = ", ".join(
-                        f"{short(key)} {shown(each.values[key])}" for key in self.tuned if key in each.values
-                    )
-                    seeds = f" ({count} of {len(each.runs)} seeds)" * (len(each.runs) > 1)
-                    troubles.setdefault(f" at {at}" * bool(at) + seeds, []).append(method.label)
-        for where, names in troubles.items():
-            yield f"Diverged{where}: {_some(names)}."
-        unfinished = [
-            run
-            for method in self.methods
-            for run in method.runs
-            if run.status not in ("finished", "diverged")
-        ]
-        if unfinished:
-            yield (
-                f"Not finished, and in no mean: {tally(unfinished)}. "
-                "The results, and the choice of rates, may still change."
-            )
-        if self.warmup:
-            first = f"the first {self.warmup} rounds" if self.warmup > 1 else "the first round"
-            yield f"Modelled time charges {first} at the mean of the others."
-        if slow := [m.label for m in self.methods if any(run.slow_start for run in m.chosen.finished)]:
-            yield (
-                f"A slow first round, as from loading kernels, adds to the modelled time of {_some(slow)}. "
-                "The option --warmup 1 charges it like the others."
-            )
-        if unreadable := [run.name for run in self.runs if not run.config]:
-            yield f"Cannot be read: {_some(unreadable)}."
-        if self.repeats:
-            yield f"Left out, as repeats of another run's config and seed: {_some(r.name for r in self.repeats)}."
-
-    def _setting_notes(self) -> Iterable[str]:
-        """Labels tell runs of one method apart. This is for settings that differ only between methods."""
-        settings: dict[str, set[str]] = {}
-        for method in self.methods:
-            shared = {key: value for key, value in method.config.items() if key not in _OWN_TABLES}
-            settings.setdefault(labels.method(method.config), set()).add(json.dumps(shared, sort_keys=True))
-        flat = [[dict(labels.flatten(json.loads(text))) for text in own] for own in settings.values()]
-        keys = dict.fromkeys(key for own in flat for table in own for key in table)
-        uneven = [
-            key
-            for key in keys
-            if key not in ("dataset", "code", "horizon")
-            and len({frozenset(json.dumps(table.get(key)) for table in own) for own in flat}) > 1
-        ]
-        if uneven:
-            yield f"The methods were not run alike: they differ in {_some(uneven)}."
-        elif len({run.environment["data"] for run in self.runs if run.environment}) > 1:
-            yield "The runs did not all have the same data."
 
 
 def compare(
@@ -190,101 +99,20 @@ def compare(
     target: str | None = None,
     tune: Sequence[str] = (),
     traffic: str = "up",
-    warmup: int = 0,
+    timing: Timing = AS_LOGGED,
 ) -> Comparison:
     """The arguments are the options of `gradwire report`."""
     measure = _metric(runs, metric, best)
-    found, repeats = methods(runs, measure, _tuned_keys(runs, tune))
-    goal = _default_target(found, measure) if target is None else _target(target, measure)
-    return Comparison(runs, found, repeats, measure, goal, traffic, warmup)
-
-
-def selected(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
-    """The runs that meet every `KEY=VALUE`. Of several values for one key, any will do."""
-    wanted: dict[str, list[str]] = {}
-    flat = [dict(labels.flatten(run.config)) for run in runs] if conditions else []
-    for condition in conditions:
-        key, equals, value = (part.strip() for part in condition.partition("="))
-        if not (key and equals):
-            raise ConfigError(f'expected KEY=VALUE, such as workers=16, not "{condition}".', "--where")
-        wanted.setdefault(_known(key, flat, "--where"), []).append(value.strip("\"'"))
-    if not wanted:
-        return runs
-    kept = [
-        run
-        for run, table in zip(runs, flat, strict=True)
-        if all(any(_same(table.get(key), text) for text in texts) for key, texts in wanted.items())
-    ]
-    if not kept:
-        there = (f"{key} is {_some({shown(t.get(key)): 0 for t in flat})}" for key in wanted)
-        raise ConfigError(f"no run meets this. In these runs, {'; '.join(there)}.", "--where")
-    return kept
-
-
-def short(key: str) -> str:
-    """A dotted key's last word."""
-    return key.removesuffix(".name").rpartition(".")[2]
-
-
-def shown(value: Any) -> str:
-    """A setting's value, for people."""
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else labels.printable(str(value))
-
-
-def _same(value: Any, text: str) -> bool:
-    try:
-        return bool(type(value) in (int, float) and value == float(text)) or shown(value) == text
-    except ValueError:
-        return False
-
-
-def _known(key: str, tables: Sequence[Mapping[str, Any]], option: str) -> str:
-    keys = {name for table in tables for name in table}
-    if found := registry.match(key, keys) or registry.match(f"{key}.name", keys):
-        return found
-    ends = [name for name in keys if short(name) == key]
-    raise ConfigError(f'no run has the key "{key}". {suggest(key, ends or keys)}', option)
-
-
-def _tuned_keys(runs: Sequence[Run], tune: Sequence[str]) -> Sequence[str]:
-    if not tune or [key.lower() for key in tune] == ["none"]:
-        return () if tune else LEARNING_RATES
-    flat = [dict(labels.flatten(run.config)) for run in runs]
-    keys = list(dict.fromkeys(_known(key, flat, "--tune") for key in tune))
-    if refused := [
-        key for key in keys if key == "seed" or key in ("algorithm.name", "aggregator.name", "data.name")
-    ]:
-        raise ConfigError(f'"{refused[0]}" is not something that a method may be tuned by.', "--tune")
-    return keys
+    found, repeats = methods(runs, measure, tuned_keys(runs, tune))
+    goal = _default_target(found, measure) if target is None else measure.target(target)
+    return Comparison(runs, found, repeats, measure, goal, traffic, timing)
 
 
 def _metric(runs: Sequence[Run], name: str | None, best: str | None) -> Metric:
-    known = {column for run in runs for column in run.tested} - {
-        "round",
-        "examples",
-        "validation_examples",
-        *COSTS,
-    }
-    if name is None:
-        name = next((each for each in ("top1_accuracy", *LOSSES) if each in known), "top1_accuracy")
-    elif name not in known:
-        raise ConfigError(f'no run has an evaluation of "{name}". {suggest(name, known)}', "--metric")
-    if best is None and ("loss" in name) == ("accuracy" in name and not name.endswith("_std")):
-        raise ConfigError(f'is more "{name}" better, or less? Add --best max or --best min.', "--metric")
-    return Metric(name, best == "max" if best else "loss" not in name)
-
-
-def _target(text: str, metric: Metric) -> float:
-    try:
-        value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value) or (metric.percent and not 0 <= value <= 1):
-        example = "0.8 or 80%" if metric.percent else "0.5"
-        raise ConfigError(f'expected a value of {metric.name}, such as {example}, not "{text}".', "--target")
-    return value
+    known = {column for run in runs for column in run.tested}
+    known -= {"round", "examples", "validation_examples", *COSTS}
+    usual = next((each for each in ("top1_accuracy", *LOSSES) if each in known), "top1_accuracy")
+    return Metric.named(name, best, known) if name else Metric.named(usual, best)
 
 
 def _default_target(found: Sequence[Method], metric: Metric) -> float | None:
@@ -300,8 +128,3 @@ def _default_target(found: Sequence[Method], metric: Metric) -> float | None:
 def _mean(values: Iterable[float]) -> float | None:
     known = list(values)
     return statistics.mean(known) if known else None  # whole numbers stay whole
-
-
-def _some(names: Iterable[str], most: int = 8) -> str:
-    every = list(names)
-    return "; ".join(every[:most]) + f"; and {len(every) - most:,} more" * (len(every) > most)

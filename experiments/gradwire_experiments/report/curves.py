@@ -7,10 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from gradwire.timing.rounds import Floats
 from gradwire_experiments import labels
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.results import Floats, Run
+from gradwire_experiments.report.results import Run
 
 MOST_LINES = 10
 _MOST_POINTS = 400
@@ -62,7 +63,7 @@ def curve(
 
 def leading(comparison: Comparison) -> list[Method]:
     """As many methods as a figure can hold: the best of each family first, then the next best of each."""
-    sign, turns = -1 if comparison.metric.rises else 1, dict[str, int]()
+    sign, turns = -comparison.metric.sign, dict[str, int]()
     means = [np.inf if row["mean"] is None else sign * row["mean"] for row in comparison.rows]
     ranked: list[tuple[int, int, int]] = []
     for n in sorted(range(len(means)), key=means.__getitem__):

@@ -9,9 +9,9 @@ import pandas as pd
 
 from gradwire.errors import ConfigError, suggest
 from gradwire_experiments import labels
+from gradwire_experiments.finding import find
 from gradwire_experiments.report import results
 from gradwire_experiments.report.methods import LEARNING_RATES, grouped
-from gradwire_experiments.report.runs import find
 
 TABLES = (
     "runs",

@@ -12,38 +12,16 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from gradwire_experiments import figures
+from gradwire_experiments.metric import Metric
 from gradwire_experiments.report import curves
-from gradwire_experiments.report.methods import Method, Metric
-
-COLUMN_INCHES = 3.25
-_LONGEST_LABEL = 80
-_LETTER_EMS = 0.56  # on average
+from gradwire_experiments.report.methods import Method
 
 
 def legend(figure: Figure, shown: Sequence[tuple[Method, dict[str, Any]]]) -> None:
-    """Above the axes, with each method in its style."""
-    longest = _LONGEST_LABEL if figure.get_figwidth() > COLUMN_INCHES else 44
+    """With each method in its style."""
+    longest = 80 if figure.get_figwidth() > figures.COLUMN_INCHES else 44
     texts = [fitted(curves.legend(method), longest) for method, _ in shown]
-    size = 8 if figure.get_figwidth() > COLUMN_INCHES else 7
-    widths = [_LETTER_EMS * max(map(len, text.split("\n"))) * size / 72 + 3.4 * size / 72 for text in texts]
-    for rows in range(1, len(texts) + 1):
-        columns = np.array_split(widths, -(-len(texts) // rows))  # as matplotlib fills them
-        if sum(map(max, columns)) <= figure.get_figwidth():
-            break
-    lines = rows + sum(text.count("\n") for text in texts) / len(columns)
-    figure.set_figheight(figure.get_figheight() + 1.35 * size / 72 * lines)
-    figure.legend(
-        [Line2D([], [], **style) for _, style in shown],
-        list(map(figures.literal, texts)),
-        loc="outside upper center",
-        ncols=len(columns),
-        fontsize=size,
-        handlelength=2.2,
-        handletextpad=0.5,
-        columnspacing=1,
-        labelspacing=0.3,
-        borderpad=0,
-    )
+    figures.legend(figure, [Line2D([], [], **style) for _, style in shown], texts)
 
 
 def fitted(text: str, longest: int) -> str:

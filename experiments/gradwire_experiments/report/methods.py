@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gradwire_experiments import labels
-from gradwire_experiments.report.results import Run
-from gradwire_experiments.report.runs import STATUSES
+from gradwire_experiments.finding import STATUSES
+from gradwire_experiments.metric import Metric
+from gradwire_experiments.report.results import LOSSES, Run
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without
@@ -20,28 +21,6 @@ _INCIDENTAL = (
     *("seed", "transport", "timeout", "checkpoint_every", "eval_every", "eval_clients", "diagnostics"),
     *("device", "threads", "state_memory", "data.path"),
 )
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A column of the `eval` table, and whether more of it is better."""
-
-    name: str
-    rises: bool
-
-    @property
-    def percent(self) -> bool:
-        """Whether it is a fraction that is shown as a percentage."""
-        return "accuracy" in self.name
-
-    @property
-    def title(self) -> str:
-        """For a heading or an axis."""
-        return labels.metric(self.name)
-
-    def show(self, value: float) -> str:
-        """With as many digits as a paper would print."""
-        return f"{value:.2%}" if self.percent else f"{value:#.4g}".removesuffix(".")
 
 
 @dataclass
@@ -150,17 +129,14 @@ def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str
     fewest = min(each.share("diverged") for each in scored)
     stable = [each for each in scored if each.share("diverged") == fewest]
     common = set.intersection(*(set(each.scores(column)) for each in stable))
-    losses = [
-        f"validation_{name}" if column.startswith("validation_") else name
-        for name in ("cross_entropy_loss", "loss")
-    ]
+    losses = [f"validation_{name}" if column.startswith("validation_") else name for name in LOSSES]
 
     def mean(candidate: Candidate, name: str) -> float:
         values = [value for seed, value in candidate.scores(name).items() if not common or seed in common]
         return float(f"{statistics.fmean(values):.12g}") if values else 0.0  # rounding breaks no tie
 
     def merit(candidate: Candidate) -> tuple[float, ...]:
-        return mean(candidate, column) * (1 if metric.rises else -1), *(-mean(candidate, n) for n in losses)
+        return mean(candidate, column) * metric.sign, *(-mean(candidate, n) for n in losses)
 
     return max(stable, key=merit), column if len(candidates) > 1 else None
 

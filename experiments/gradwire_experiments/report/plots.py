@@ -8,23 +8,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib.colors import PowerNorm
-from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, NullLocator
 
-from gradwire.errors import GradwireError
+from gradwire import Bandwidth, GradwireError
 from gradwire.storage.log import read_log
 from gradwire_experiments import figures, labels
-from gradwire_experiments.report import curves, furniture, generation_plots
+from gradwire_experiments.metric import Metric
+from gradwire_experiments.report import curves, furniture, generation_plots, partition_plot
 from gradwire_experiments.report.comparison import Comparison
-from gradwire_experiments.report.furniture import COLUMN_INCHES
-from gradwire_experiments.report.methods import LEARNING_RATES, Method, Metric
+from gradwire_experiments.report.methods import LEARNING_RATES, Method
 from gradwire_experiments.report.pictures import Canvas, Picture
-from gradwire_experiments.report.results import LOSSES, Run
+from gradwire_experiments.report.results import LOSSES, Run, Timing
 from gradwire_experiments.report.tables import BYTES_TITLES
-from gradwire_experiments.timing.analysis import Study
+from gradwire_experiments.timing.analysis import Prediction
 from gradwire_experiments.timing.logged import LoggedRun
-from gradwire_experiments.timing.plots import COLOURS
+from gradwire_experiments.timing.plots import draw_split
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import time_unit
 
@@ -41,7 +39,7 @@ NAMES = (
     "magnitudes",
 )
 _MARKERS = 4  # on a line
-_TIMED_SEEDS, _MOST_PARTITIONS, _MOST_CLIENTS = 3, 3, 100
+_TIMED_SEEDS = 3
 
 
 class Plots:
@@ -70,7 +68,8 @@ class Plots:
                 partial(
                     self._curves, "training_loss", "trained", Metric("loss", False), "Training loss", points
                 ),
-                *(self._frontier, self._learning_rates, self._time, self._labels),
+                *(self._frontier, self._learning_rates, self._time),
+                partial(partition_plot.draw, canvas, self._methods),
             ]
         )
         for name in set(NAMES) - {picture.name for picture in pictures}:
@@ -93,7 +92,9 @@ class Plots:
         scale = 100 if metric.percent else 1
         unit, seconds = time_unit(4 * max(curve.x["seconds"][-1] for *_, curve in shown))
         axes_of = {"round": ("Rounds", 1.0), "bytes": (BYTES_TITLES[comparison.traffic], 1.0)}
-        axes_of["seconds"] = (f"Modelled time ({unit})", seconds)
+        bandwidth = comparison.timing.keys.get("network.bandwidth")
+        where = f" at {Bandwidth(bandwidth).brief()}" if bandwidth else ""
+        axes_of["seconds"] = (f"Modelled time{where} ({unit})", seconds)
         caption = f"{title} against rounds, bytes and modelled time. {note}"
         with self._canvas.figure(name, caption, figures.TEXT_INCHES, 2.15) as figure:
             panels = figure.subplots(1, 3, sharey=True)
@@ -134,7 +135,7 @@ class Plots:
             f"{metric.title} at the end against the whole run's traffic, with the standard deviation over the "
             "seeds. No method is better in both than those on the grey line."
         )
-        with self._canvas.figure("frontier", caption, COLUMN_INCHES, 2.2) as figure:
+        with self._canvas.figure("frontier", caption, figures.COLUMN_INCHES, 2.2) as figure:
             axes = figure.subplots()
             best = [points[n] for n in curves.frontier(points, metric.rises)]
             best.append((max(x for x, _ in points), best[-1][1]))
@@ -172,7 +173,7 @@ class Plots:
             "and a cross at the foot a rate at which a seed diverged."
         )
         scale = 100 if metric.percent else 1
-        with self._canvas.figure("learning_rate", caption, COLUMN_INCHES, 2.2) as figure:
+        with self._canvas.figure("learning_rate", caption, figures.COLUMN_INCHES, 2.2) as figure:
             axes, crosses = figure.subplots(), dict[float, int]()
             for method, style in shown:
                 line = [
@@ -210,85 +211,24 @@ class Plots:
         shown = [
             (method, split)
             for method in self._methods
-            if (split := time_split(curves.drawn_runs(method), self._comparison.warmup))
+            if (split := time_split(curves.drawn_runs(method), self._comparison.timing))
         ]
-        if not shown or not (longest := max(sum(split.values()) for _, split in shown)):
+        if not any(sum(split.values()) for _, split in shown):
             return
-        unit, scale = time_unit(longest)
         caption = "Where the modelled time of the mean round goes."
-        with self._canvas.figure("time", caption, figures.TEXT_INCHES, 0.6 + 0.24 * len(shown)) as figure:
-            axes, rows, left = figure.subplots(), range(len(shown)), np.zeros(len(shown))
-            for part in PARTS:
-                widths = np.array([split[part] / scale for _, split in shown])
-                bars, left = axes.barh(rows, widths, 0.7, left, color=COLOURS[part]), left + widths
-            axes.bar_label(bars, [f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in left], padding=3)
-            axes.set_yticks(
-                rows, [figures.literal(furniture.fitted(curves.legend(method), 50)) for method, _ in shown]
-            )
-            axes.set(xlabel=f"Modelled time of the mean round ({unit})", xlim=(0, 1.08 * left.max()))
-            axes.invert_yaxis()
-            axes.grid(False, axis="y")
-            handles = [Patch(color=COLOURS[part], label=part) for part in PARTS]
-            figure.set_figheight(figure.get_figheight() + 0.2)
-            figure.legend(
-                handles=handles, loc="outside upper center", ncols=8, handlelength=1, columnspacing=1.2
-            )
-
-    def _labels(self) -> None:
-        partitions: dict[str, Run] = {}
-        for run in (run for method in self._methods for run in method.chosen.runs if run.totals):
-            keys = {"data": run.config["data"]["name"], **run.config["data"]["partition"]}
-            words = [str(keys.pop(key)).rpartition(":")[2] for key in ("data", "name")]
-            words += [f"{key}={value}" for key, value in keys.items() if value is not False]
-            partitions.setdefault(f"{', '.join(words)}, workers={run.config['workers']}", run)
-        counts = {title: label_counts(run) for title, run in list(partitions.items())[:_MOST_PARTITIONS]}
-        if not (counts := {title: table for title, table in counts.items() if table.size}):
-            return
-        seeds = "; ".join(dict.fromkeys(str(partitions[title].config["seed"]) for title in counts))
-        caption = f"The training examples of each class that each worker holds, at seed {seeds}."
-        caption += f" The first {_MOST_CLIENTS} workers." * any(
-            len(t) == _MOST_CLIENTS for t in counts.values()
-        )
-        wide = max(map(len, counts.values())) > 24
-        width = figures.TEXT_INCHES if wide else COLUMN_INCHES
-        with self._canvas.figure("labels", caption, width, 2.0 * len(counts)) as figure:
-            for axes, (title, table) in zip(
-                figure.subplots(len(counts), squeeze=False)[:, 0], counts.items(), strict=True
-            ):
-                image = axes.imshow(
-                    table.T,
-                    cmap="Blues",
-                    norm=PowerNorm(0.5, 0),
-                    aspect="auto",
-                    origin="lower",
-                    interpolation="none",
-                )
-                title = furniture.fitted(labels.printable(title), 100 if wide else 46)
-                axes.set(xlabel="Worker", ylabel="Class", title=figures.literal(title))
-                axes.grid(False)
-                axes.spines[:].set_visible(True)
-                for axis in (axes.xaxis, axes.yaxis):
-                    axis.set_major_locator(MaxNLocator(10, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-                figure.colorbar(image, label="Examples", ticks=MaxNLocator(5, integer=True), pad=0.02)
+        with self._canvas.figure("time", caption, figures.TEXT_INCHES, 2) as figure:
+            names = [furniture.fitted(curves.legend(method), 50) for method, _ in shown]
+            draw_split(figure, names, [split for _, split in shown])
 
 
-def time_split(runs: Sequence[Run], warmup: int) -> dict[str, float] | None:
+def time_split(runs: Sequence[Run], timing: Timing) -> dict[str, float] | None:
     """The seconds of the mean round in each of the `PARTS`, over the first few of these runs."""
     splits = []
     for run in runs[:_TIMED_SEEDS]:
         with suppress(GradwireError):  # it has no round yet, or its workers' file has gone
             logged = LoggedRun(read_log(run.folder, ("train", "collectives", "messages")))
-            splits.append(Study(logged, logged.setup, "", min(warmup, len(logged.numbers) - 1)).columns)
+            warmup = min(timing.warmup, len(logged.numbers) - 1)
+            splits.append(Prediction(logged, logged.setup.changed(timing.keys), "", warmup).columns)
     return (
         {part: float(np.mean([each[part].mean() for each in splits])) for part in PARTS} if splits else None
     )
-
-
-def label_counts(run: Run) -> Any:
-    """The examples that the first workers hold, as a table of workers by classes."""
-    held = read_log(run.folder, ("labels",)).tables.get("labels", {})
-    if not len(held.get("worker", ())):
-        return np.zeros((0, 0))
-    table = np.zeros((held["worker"].max() + 1, held["label"].max() + 1))
-    table[held["worker"], held["label"]] = held["examples"]
-    return table[:_MOST_CLIENTS]

@@ -1,23 +1,33 @@
 """What a report keeps of each run: its evaluations, with the traffic and time up to each, and its totals."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradwire.storage.table import Columns
 from gradwire.timing.profile import ModelProfile
-from gradwire_experiments.report.runs import Found, find
-
-Floats = NDArray[np.float64]
+from gradwire_experiments.finding import Found, find
+from gradwire_experiments.timing.logged import Setup
+from gradwire_experiments.timing.retiming import retimed
 
 COSTS = ("bytes_up", "bytes_down", "modelled_seconds", "seconds")  # of each round, so they add up
 LOSSES = ("cross_entropy_loss", "loss")
 _LOSS_POINTS, _LOSS_ROUNDS = 50, 5  # at most so many points, each the mean of at least so many rounds
 _SLOW_START_SECONDS, _SLOW_START_SHARE = 0.05, 0.05  # by which a first round may exceed the usual one
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How a report times the runs, where that is not as they logged it."""
+
+    warmup: int = 0  # the first rounds, which are timed as the mean of the others
+    keys: Mapping[str, Any] = field(default_factory=dict)  # of `network` and `compute`, with other values
+
+
+AS_LOGGED = Timing()
 
 
 @dataclass
@@ -48,9 +58,10 @@ class Run:
         return float(values[-1]) if len(values) and np.isfinite(values[-1]) else None
 
 
-def read(folders: Iterable[Path | str], warmup: int = 0) -> list[Run]:
-    """The runs in and below these folders. The first `warmup` rounds are timed as the mean of the others."""
-    return [reduced(found, warmup) for found in find(folders, ("train", "eval", "generations"))]
+def read(folders: Iterable[Path | str], timing: Timing = AS_LOGGED) -> list[Run]:
+    """The runs in and below these folders."""
+    tables = ("train", "eval", "generations", *(("collectives", "messages") if timing.keys else ()))
+    return [reduced(found, timing) for found in find(folders, tables)]
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:
@@ -59,9 +70,12 @@ def running_totals(train: Columns, rounds: Any) -> Columns:
     return {name: np.concatenate([[0], train[name].cumsum()])[rows] for name in COSTS}
 
 
-def reduced(found: Found, warmup: int = 0) -> Run:
+def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     """A run without its row for each round, so that thousands fit in memory."""
     run, log = Run(found.folder, found.name, found.status, found.message, found.config), found.log
+    if timing.keys and run.config:
+        setup = Setup.of(run.config).changed(timing.keys)
+        run.config = run.config | {"network": setup.network.table(), "compute": setup.compute.table()}
     if log is None:
         return run
     run.environment = log.environment
@@ -71,8 +85,8 @@ def reduced(found: Found, warmup: int = 0) -> Run:
     train, tested = log.tables.get("train", {}), log.tables.get("eval", {})
     if not len(rounds := train.get("round", np.empty(0))):
         return run
-    seconds = train["modelled_seconds"].astype(np.float64)
-    if warmup := min(warmup, len(rounds) - 1):
+    seconds = retimed(log, timing.keys) if timing.keys else train["modelled_seconds"].astype(np.float64)
+    if warmup := min(timing.warmup, len(rounds) - 1):
         seconds[:warmup] = seconds[warmup:].mean()
     train = train | {"modelled_seconds": seconds}
     excess = seconds[0] - np.median(seconds)

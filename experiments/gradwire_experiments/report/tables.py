@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rich import box
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from gradwire.units import Seconds, Size
-from gradwire_experiments.labels import printable
+from gradwire_experiments.labels import printable, short, shown
+from gradwire_experiments.metric import Metric
 from gradwire_experiments.report import escaping
-from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row, short, shown
-from gradwire_experiments.report.methods import Method, Metric
+from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row
+from gradwire_experiments.report.methods import Method
+from gradwire_experiments.report.notes import notes as cautions
+from gradwire_experiments.terminal import print_table
 
 NOTHING, EDGE = "–", "†"
 BYTES_TITLES = {"up": "Bytes up", "down": "Bytes down", "both": "Bytes up + down"}
@@ -58,7 +55,7 @@ def sheet(comparison: Comparison) -> Sheet:
         rows = [cells + _arrival(comparison, row) for cells, row in zip(rows, comparison.rows, strict=True)]
         notes[0] += " Rounds, bytes and modelled time to the target are means over the seeds that reached it."
     notes += [
-        f"{EDGE} {note}" if note.startswith("At the grid's edge") else note for note in comparison.notes
+        f"{EDGE} {note}" if note.startswith("At the grid's edge") else note for note in cautions(comparison)
     ]
     return Sheet(header, rows, split, title, notes)
 
@@ -110,24 +107,12 @@ def _cell(value: float | None, show: Callable[[float], str]) -> str:
 
 
 def show(table: Sheet) -> None:
-    """Print the results, and under them the way to the target. No cell is ever cut."""
-    console = Console(highlight=False, markup=False, emoji=False)
+    """Print the results, and under them the way to the target."""
     grid = [table.header, *table.rows]
-    _print(console, [line[: table.split] for line in grid])
+    print_table([line[: table.split] for line in grid])
     if table.target_title:
-        console.print(Text(f"\n{table.target_title}", "bold"), soft_wrap=True)
-        _print(console, [[line[0], *line[table.split :]] for line in grid])
-    console.print(Text("\n".join(["", *table.notes])), soft_wrap=True)
-
-
-def _print(console: Console, grid: list[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for n, cell in enumerate(grid[0]):
-        table.add_column(Text(cell), justify="right" if n else "left", no_wrap=True)
-    for line in grid[1:]:
-        table.add_row(*map(Text, line))
-    width = sum(max(map(cell_len, column)) + 2 for column in zip(*grid, strict=True))
-    Console(width=max(console.width, width)).print(table)
+        print_table([[line[0], *line[table.split :]] for line in grid], table.target_title)
+    print("\n".join(["", *table.notes]))
 
 
 def as_csv(rows: Sequence[Row]) -> str:

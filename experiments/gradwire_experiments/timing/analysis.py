@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradwire import Bandwidth, ConfigError, Log, Seconds
-from gradwire.errors import suggest
-from gradwire.timing.rounds import Floats, Rounds
+from gradwire.timing.rounds import Rounds
 from gradwire_experiments import labels
+from gradwire_experiments.metric import Metric
 from gradwire_experiments.timing.logged import LoggedRun, Setup
 from gradwire_experiments.timing.retiming import PARTS, Columns, Retimer
 from gradwire_experiments.timing.variants import is_aggregators
@@ -28,47 +28,29 @@ _SAME_WORK = (  # the beginnings of the keys in which a run and its dense baseli
 
 @dataclass(frozen=True)
 class Target:
-    """A value of a column of the `eval` table. A loss must fall to it, and anything else rise."""
+    """A value that a metric is to reach."""
 
-    metric: str
+    metric: Metric
     value: float
 
-    def met(self, values: Floats) -> Any:
-        """Which of these values are good enough."""
-        return values <= self.value if "loss" in self.metric else values >= self.value - 1e-7  # of float32
-
     @classmethod
-    def of(cls, logs: Sequence[Log], metric: str | None, text: str | None) -> "Target | None":
+    def of(cls, logs: Sequence[Log], name: str | None, best: str | None, text: str | None) -> "Target | None":
         """What the user asked for; by default, the best top-1 accuracy that every finished run reaches."""
         tested = [log for log in logs if len(log.tables.get("eval", {}).get("round", ()))]
-        tables = [log.tables["eval"] for log in tested]
-        names = {name for table in tables for name in table} - {"round", "examples"}
-        asked, metric = metric or text, metric or "top1_accuracy"
-        if metric not in names:
-            if asked:
-                raise ConfigError(
-                    f'no run has an evaluation of "{metric}". {suggest(metric, names)}', "--metric"
-                )
+        known = {column for log in tested for column in log.tables["eval"]} - {"round", "examples"}
+        if not (name or text or "top1_accuracy" in known):
             return None
-        if text is None:
-            sign = -1 if "loss" in metric else 1
-            # One run that diverged, or has just begun, would put the target at chance.
-            tables = [log.tables["eval"] for log in tested if log.status == "finished"] or tables
-            found = [sign * table[metric][np.isfinite(table[metric])] for table in tables if metric in table]
-            best = [float(values.max()) for values in found if len(values)]
-            return cls(metric, sign * min(best)) if best else None
-        try:
-            value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or ("accuracy" in metric and not 0 <= value <= 1):
-            raise ConfigError(
-                f"expected a number, such as 0.8 or 80% for an accuracy, not {text!r}.", "--target"
-            )
-        return cls(metric, value)
+        metric = Metric.named(name or "top1_accuracy", best, known)
+        if text is not None:
+            return cls(metric, metric.target(text))
+        # One run that diverged, or has just begun, would put the target at chance.
+        tables = [log.tables["eval"] for log in [log for log in tested if log.status == "finished"] or tested]
+        columns = [metric.sign * table[metric.name] for table in tables if metric.name in table]
+        peaks = [float(finite.max()) for each in columns if len(finite := each[np.isfinite(each)])]
+        return cls(metric, metric.sign * min(peaks)) if peaks else None
 
 
-class Study:
+class Prediction:
     """One run on one setup. The first `warmup` rounds are charged as the mean of the others."""
 
     def __init__(self, run: LoggedRun, setup: Setup, label: str, warmup: int = 0) -> None:
@@ -93,9 +75,9 @@ class Study:
     def rounds_to(self, target: Target | None) -> int | None:
         """The first evaluation that meets the target, if the log still tells."""
         table = self.run.log.tables.get("eval", {})
-        if not (target and self.trains_the_same and target.metric in table):
+        if not (target and self.trains_the_same and target.metric.name in table):
             return None
-        met = table["round"][target.met(table[target.metric])]
+        met = table["round"][target.metric.meets(table[target.metric.name], target.value)]
         return int(met[0]) if len(met) else None
 
     def seconds_at(self, rounds: int | None = None, dense: bool = False) -> Callable[[float], float]:
@@ -121,10 +103,10 @@ class Study:
         """Whether planned times decided any round."""
         return any(not np.isnan(group.decided_seconds).all() for group in self.run.groups)
 
-    def baseline(self, others: Sequence["Study"]) -> "Study | None":
+    def baseline(self, others: Sequence["Prediction"]) -> "Prediction | None":
         """A dense run of the same work on the same setup. Of several, a finished one with the nearest config."""
 
-        def distance(other: Study) -> tuple[bool, int, bool]:
+        def distance(other: Prediction) -> tuple[bool, int, bool]:
             own, theirs = self._settings, other._settings
             keys = {key for key in own | theirs if own.get(key) != theirs.get(key)}
             return other.run.log.status != "finished", len(keys - {"seed"}), "seed" in keys
@@ -154,56 +136,61 @@ class Study:
         return groups if len(groups) <= _SWEEP_FORMS else self.run.rounds(first, last, _SWEEP_FORMS)
 
 
-def studies(logs: Sequence[Log], keys: Mapping[str, Any], workers: int | None, warmup: int) -> list[Study]:
+def predictions(
+    logs: Sequence[Log], keys: Mapping[str, Any], workers: int | None, warmup: int
+) -> list[Prediction]:
     """Each run on its own setup, with these changes."""
     runs = [LoggedRun(log) for log in logs]
     names = [log.folder.resolve().name for log in logs]
     names = names if len(set(names)) == len(names) else [str(log.folder) for log in logs]
     texts = labels.labels([log.config for log in logs], names, ignore=keys)
     return [
-        Study(run, run.setup.changed(keys, workers), text, warmup)
+        Prediction(run, run.setup.changed(keys, workers), text, warmup)
         for run, text in zip(runs, texts, strict=True)
     ]
 
 
-def worker_counts(everyone: Sequence[Study]) -> list[int]:
+def worker_counts(everyone: Sequence[Prediction]) -> list[int]:
     """The numbers of workers at which throughput is given."""
-    return sorted({1, 2, 4, 8, 16, 64, 256, *(study.setup.cohort for study in everyone)})
+    return sorted({1, 2, 4, 8, 16, 64, 256, *(prediction.setup.cohort for prediction in everyone)})
 
 
-def findings(study: Study, everyone: Sequence[Study], target: Target | None) -> dict[str, Any]:
+def findings(prediction: Prediction, everyone: Sequence[Prediction], target: Target | None) -> dict[str, Any]:
     """As plain values: docs/timing.md describes each."""
-    mean = {name: float(column.mean()) for name, column in study.columns.items()}
-    rounds, setup = study.rounds_to(target), study.setup
+    mean = {name: float(column.mean()) for name, column in prediction.columns.items()}
+    rounds, setup = prediction.rounds_to(target), prediction.setup
     return {
-        "folder": str(study.run.log.folder),
-        "label": study.label,
-        "rounds": len(study.run.numbers),
+        "folder": str(prediction.run.log.folder),
+        "label": prediction.label,
+        "rounds": len(prediction.run.numbers),
         "workers": setup.cohort,
         "network": setup.network.table(),
         "compute": setup.compute.table(),
-        "round_seconds": study.seconds,
+        "round_seconds": prediction.seconds,
         "compute_seconds": mean["compute"],
         "communication_seconds": mean["price"],
         "link_bytes": mean["link_bytes"],
-        "total_seconds": study.seconds * len(study.run.numbers),
+        "total_seconds": prediction.seconds * len(prediction.run.numbers),
         "split_seconds": {part: mean[part] for part in PARTS},
-        "predicts_accuracy": study.trains_the_same,
+        "predicts_accuracy": prediction.trains_the_same,
         "target": target
         and {
-            "metric": target.metric,
+            "metric": target.metric.name,
             "value": target.value,
             "rounds": rounds,
-            "seconds": None if rounds is None else float(study.elapsed(rounds)),
+            "seconds": None if rounds is None else float(prediction.elapsed(rounds)),
         },
-        "break_even": _against_dense(study, study.baseline(everyone), target),
+        "break_even": _against_dense(prediction, prediction.baseline(everyone), target),
         "examples_per_second": {
-            "by_workers": [{"workers": n, "value": study.throughput(n)} for n in worker_counts(everyone)],
+            "by_workers": [
+                {"workers": n, "value": prediction.throughput(n)} for n in worker_counts(everyone)
+            ],
             "by_bandwidth": [
-                {"bits_per_second": 8 * b, "value": study.throughput(setup.cohort, b)} for b in BANDWIDTHS
+                {"bits_per_second": 8 * b, "value": prediction.throughput(setup.cohort, b)}
+                for b in BANDWIDTHS
             ],
         },
-        "notes": _notes(study),
+        "notes": _notes(prediction),
     }
 
 
@@ -224,41 +211,43 @@ def break_even(method: Callable[[float], float], dense: Callable[[float], float]
     return {"faster": "always" if first else "never", "bits_per_second": None}
 
 
-def _against_dense(study: Study, baseline: Study | None, target: Target | None) -> dict[str, Any] | None:
-    aggregates = any(is_aggregators(stage) for group in study.run.groups for stage in group.stages)
-    if study.dense or not (baseline or aggregates):
+def _against_dense(
+    prediction: Prediction, baseline: Prediction | None, target: Target | None
+) -> dict[str, Any] | None:
+    aggregates = any(is_aggregators(leg) for group in prediction.run.groups for leg in group.legs)
+    if prediction.dense or not (baseline or aggregates):
         return None
-    dense = baseline.seconds_at() if baseline else study.seconds_at(dense=True)
-    own, other = study.rounds_to(target), baseline.rounds_to(target) if baseline else None
+    dense = baseline.seconds_at() if baseline else prediction.seconds_at(dense=True)
+    own, other = prediction.rounds_to(target), baseline.rounds_to(target) if baseline else None
     to_target = None
-    if baseline and own and other and not study.decided:
-        to_target = break_even(study.seconds_at(own), baseline.seconds_at(other))
+    if baseline and own and other and not prediction.decided:
+        to_target = break_even(prediction.seconds_at(own), baseline.seconds_at(other))
     return {
         "against": str(baseline.run.log.folder) if baseline else None,
-        "per_round": break_even(study.seconds_at(), dense),
+        "per_round": break_even(prediction.seconds_at(), dense),
         "to_target": to_target,
     }
 
 
-def _notes(study: Study) -> list[str]:
-    run, setup, seconds, notes = study.run, study.setup, study.columns["compute"], []
+def _notes(prediction: Prediction) -> list[str]:
+    run, setup, seconds, notes = prediction.run, prediction.setup, prediction.columns["compute"], []
     if setup.cohort != run.setup.cohort:
         notes.append(
             f"It trained with {run.setup.cohort} workers a round. For {setup.cohort}, "
             "this predicts time per round, not accuracy."
         )
-    elif study.replanned:
+    elif prediction.replanned:
         notes.append(
             "Its network and speeds decided which updates it trained on. For others, "
             "this predicts time per round, not accuracy."
         )
-    if any(s.kind == "exchange" and not is_aggregators(s) for group in run.groups for s in group.stages):
+    if any(s.kind == "exchange" and not is_aggregators(s) for group in run.groups for s in group.legs):
         notes.append("For other numbers of workers, each keeps its logged exchanges with neighbours.")
     if setup.network.overlap and not any(group.layerwise for group in run.groups):
         notes.append("Its aggregator needs the whole gradient, so nothing overlaps.")
     if run.log.status != "finished":
         notes.append(f'Its status is "{run.log.status}": the log ends at round {run.numbers[-1]}.')
-    if study.columns["round"][0] == 1 and len(seconds) > 2 and seconds.mean() > 1.1 * seconds[1:].mean():
+    if prediction.columns["round"][0] == 1 and len(seconds) > 2 and seconds.mean() > 1.1 * seconds[1:].mean():
         first, rest = (Seconds.of(float(each)).brief() for each in (seconds[0], seconds[1:].mean()))
         notes.append(f"Round 1 computed for {first}, and the others for {rest}. --warmup 1 leaves it out.")
     if setup.compute.workers_file and setup.network.bandwidth != run.setup.network.bandwidth:

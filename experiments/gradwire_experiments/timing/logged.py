@@ -15,9 +15,9 @@ from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
 from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES
-from gradwire.timing.rounds import Ints, Rounds, Stage
+from gradwire.timing.rounds import Ints, Leg, Rounds
+from gradwire_experiments.finding import find
 from gradwire_experiments.labels import printable
-from gradwire_experiments.report.runs import find
 
 Table = Mapping[str, NDArray[Any]]
 
@@ -45,10 +45,10 @@ class Setup:
             if table not in tables or not name:
                 raise ConfigError("only keys of network and compute can change without training again.", key)
             tables[table][name] = value
-        return type(self).of(tables, cohort or self.cohort)
+        return self.of({**tables, "cohort": cohort or self.cohort})
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], cohort: int) -> Self:
+    def of(cls, config: Mapping[str, Any]) -> Self:
         """From a config's tables."""
         parts: list[Any] = []
         for key, kind in (("network", Network), ("compute", Compute)):
@@ -56,7 +56,7 @@ class Setup:
                 parts.append(kind.build(config.get(key, {})))
             except ConfigError as error:
                 raise error.within(key) from None
-        return cls(parts[0], parts[1], cohort)
+        return cls(parts[0], parts[1], config.get("cohort") or config["workers"])
 
 
 def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
@@ -92,7 +92,7 @@ class LoggedRun:
             raise ConfigError(cannot_retime(log))
         self.numbers: Ints = log.tables["train"]["round"].astype(np.int64)
         self.workers: int = self.config["workers"]
-        self.setup = Setup.of(self.config, self.config.get("cohort") or self.workers)
+        self.setup = Setup.of(self.config)
         self.model = ModelProfile.from_table(log.model)
         self.groups = _groups(log.tables, self.model.frozen_rounds)
 
@@ -112,7 +112,7 @@ class LoggedRun:
 
 
 def _take(rounds: Rounds, rows: Ints) -> Rounds:
-    def arrays(of: Stage | Rounds) -> dict[str, Any]:
+    def arrays(of: Leg | Rounds) -> dict[str, Any]:
         values = {field.name: getattr(of, field.name) for field in fields(of)}
         return {
             name: value[:, rows] if value.ndim == 3 else value[rows]
@@ -120,8 +120,8 @@ def _take(rounds: Rounds, rows: Ints) -> Rounds:
             if isinstance(value, np.ndarray)
         }
 
-    stages = [replace(stage, **arrays(stage)) for stage in rounds.stages]
-    return replace(rounds, stages=stages, **arrays(rounds))
+    legs = [replace(leg, **arrays(leg)) for leg in rounds.legs]
+    return replace(rounds, legs=legs, **arrays(rounds))
 
 
 def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
@@ -143,7 +143,7 @@ def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
         frozen = train["round"][row] <= frozen_rounds
         members[bool(in_step), bool(layerwise), tuple(forms[begin:end]), frozen].append(row)
 
-    def stage(kind: str, label: str, count: int, rows: Ints) -> Stage:
+    def leg(kind: str, label: str, count: int, rows: Ints) -> Leg:
         cells = starts[rows, None] + np.arange(count)
         sizes = [
             messages[key][cells].astype(np.float64)
@@ -153,13 +153,13 @@ def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
         seconds = np.stack([messages[f"{phase}_seconds"][cells] for phase in PHASES])
         decode, span = (collectives[key][rows].astype(np.float64) for key in ("decode_seconds", "span"))
         workers = messages["worker"][cells].astype(np.int64)
-        return Stage(kind, label, workers, up, down, batches, examples, seconds, decode, span)
+        return Leg(kind, label, workers, up, down, batches, examples, seconds, decode, span)
 
     groups = []
     for (in_step, layerwise, form, _), rows in members.items():
-        stages = [stage(*each[:3], begins[rows] + n) for n, each in enumerate(form)]
+        legs = [leg(*each[:3], begins[rows] + n) for n, each in enumerate(form)]
         times = [
             train[f"{name}_seconds"][rows].astype(np.float64) for name in ("aggregate", "update", "decided")
         ]
-        groups.append(Rounds(train["round"][rows].astype(np.int64), stages, in_step, layerwise, *times))
+        groups.append(Rounds(train["round"][rows].astype(np.int64), legs, in_step, layerwise, *times))
     return groups

@@ -1,16 +1,17 @@
 """The findings, as figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, PercentFormatter
 
 from gradwire_experiments import figures, labels
-from gradwire_experiments.timing.analysis import BANDWIDTHS, Study, Target
+from gradwire_experiments.timing.analysis import BANDWIDTHS, Prediction, Target
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import Findings, time_unit
 
@@ -27,38 +28,41 @@ COLOURS = {
 
 
 def draw(
-    studies: Sequence[Study], everyone: Sequence[Findings], target: Target | None, folder: Path, suffix: str
+    predictions: Sequence[Prediction],
+    everyone: Sequence[Findings],
+    target: Target | None,
+    folder: Path,
+    suffix: str,
 ) -> list[Path]:
     """Write the figures that there is something to show in, and give their paths."""
     paths = {
         name: folder / f"{name}.{suffix}" for name in ("split", "throughput", "break_even", "time_to_target")
     }
-    styles = figures.line_styles([labels.family(study.run.config) for study in studies])
-    _split(everyone, paths["split"])
+    styles = figures.line_styles([labels.family(prediction.run.config) for prediction in predictions])
+    with figures.drawing(paths["split"]) as figure:
+        draw_split(figure, [each["label"] for each in everyone], [each["split_seconds"] for each in everyone])
     _throughput(everyone, styles, paths["throughput"])
-    if not _break_even(studies, everyone, styles, paths["break_even"]):
+    if not _break_even(predictions, everyone, styles, paths["break_even"]):
         del paths["break_even"]
-    if not (target and _progress(studies, target, styles, paths["time_to_target"])):
+    if not (target and _progress(predictions, target, styles, paths["time_to_target"])):
         del paths["time_to_target"]
     return list(paths.values())
 
 
-def _split(everyone: Sequence[Findings], path: Path) -> None:
-    unit, scale = time_unit(max(each["round_seconds"] for each in everyone))
-    with figures.drawing(path, height=0.7 + 0.27 * len(everyone)) as figure:
-        axes, rows, left = figure.subplots(), range(len(everyone)), np.zeros(len(everyone))
-        for part in PARTS:
-            widths = np.array([each["split_seconds"][part] / scale for each in everyone])
-            bars = axes.barh(rows, widths, 0.7, left, color=COLOURS[part])
-            left = left + widths
-        axes.bar_label(
-            bars, [f"{total:,.0f}" if total >= 100 else f"{total:.3g}" for total in left], padding=3
-        )
-        axes.set_yticks(rows, [figures.literal(each["label"]) for each in everyone])
-        axes.set(xlabel=f"Time of the mean round ({unit})", xlim=(0, 1.08 * left.max() or 1))
-        axes.invert_yaxis()
-        axes.grid(False, axis="y")
-        figures.legend(figure, [Patch(color=COLOURS[part]) for part in PARTS], PARTS)
+def draw_split(figure: Figure, names: Sequence[str], splits: Sequence[Mapping[str, float]]) -> None:
+    """A bar for each name, made of the seconds of its mean round in each of the `PARTS`."""
+    unit, scale = time_unit(max(sum(split.values()) for split in splits))
+    figure.set_figheight(0.65 + 0.25 * len(splits))
+    axes, rows, left = figure.subplots(), range(len(splits)), np.zeros(len(splits))
+    for part in PARTS:
+        widths = np.array([split[part] / scale for split in splits])
+        bars, left = axes.barh(rows, widths, 0.7, left, color=COLOURS[part]), left + widths
+    axes.bar_label(bars, [f"{total:,.0f}" if total >= 100 else f"{total:.3g}" for total in left], padding=3)
+    axes.set_yticks(rows, list(map(figures.literal, names)))
+    axes.set(xlabel=f"Modelled time of the mean round ({unit})", xlim=(0, 1.08 * left.max() or 1))
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    figures.legend(figure, [Patch(color=COLOURS[part]) for part in PARTS], PARTS, handle_ems=1)
 
 
 def _throughput(everyone: Sequence[Findings], styles: list[dict[str, Any]], path: Path) -> None:
@@ -76,9 +80,9 @@ def _throughput(everyone: Sequence[Findings], styles: list[dict[str, Any]], path
 
 
 def _break_even(
-    studies: Sequence[Study], everyone: Sequence[Findings], styles: list[dict[str, Any]], path: Path
+    predictions: Sequence[Prediction], everyone: Sequence[Findings], styles: list[dict[str, Any]], path: Path
 ) -> bool:
-    shown = [each for each in zip(studies, everyone, styles, strict=True) if each[1]["break_even"]]
+    shown = [each for each in zip(predictions, everyone, styles, strict=True) if each[1]["break_even"]]
     if not shown:
         return False
     crossings = [each["break_even"]["per_round"]["bits_per_second"] for _, each, _ in shown]
@@ -87,9 +91,9 @@ def _break_even(
     with figures.drawing(path, width=4.5) as figure:
         axes, lines = figure.subplots(), []
         axes.axhline(1, color="black", linewidth=0.8)
-        for (study, _, style), crossing in zip(shown, crossings, strict=True):
-            baseline, own = study.baseline(studies), study.seconds_at()
-            dense = baseline.seconds_at() if baseline else study.seconds_at(dense=True)
+        for (prediction, _, style), crossing in zip(shown, crossings, strict=True):
+            baseline, own = prediction.baseline(predictions), prediction.seconds_at()
+            dense = baseline.seconds_at() if baseline else prediction.seconds_at(dense=True)
             gains = [dense(b) / (own(b) or np.nan) for b in bandwidths]
             lines += axes.loglog(8 * bandwidths, gains, markevery=8, **style)
             if crossing:
@@ -99,15 +103,18 @@ def _break_even(
         axes.set_ylabel("Speed-up over dense, per round")
         _plain_ticks(axes)
         _bandwidth_axis(axes)
-        figures.legend(figure, lines, [study.label for study, _, _ in shown])
+        figures.legend(figure, lines, [prediction.label for prediction, _, _ in shown])
     return True
 
 
-def _progress(studies: Sequence[Study], target: Target, styles: list[dict[str, Any]], path: Path) -> bool:
+def _progress(
+    predictions: Sequence[Prediction], target: Target, styles: list[dict[str, Any]], path: Path
+) -> bool:
     shown = [
-        (study, study.elapsed(table["round"]), table[target.metric], style)
-        for study, style in zip(studies, styles, strict=True)
-        if study.trains_the_same and target.metric in (table := study.run.log.tables.get("eval", {}))
+        (prediction, prediction.elapsed(table["round"]), table[target.metric.name], style)
+        for prediction, style in zip(predictions, styles, strict=True)
+        if prediction.trains_the_same
+        and target.metric.name in (table := prediction.run.log.tables.get("eval", {}))
     ]
     if not shown:
         return False
@@ -118,13 +125,13 @@ def _progress(studies: Sequence[Study], target: Target, styles: list[dict[str, A
         axes.axhline(target.value, color="grey", linewidth=0.8, linestyle="--")
         for _, seconds, values, style in shown:
             lines += axes.plot(seconds / scale, values, markevery=max(len(values) // 10, 1), **style)
-        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(labels.metric(target.metric)))
+        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(target.metric.title))
         if max(ends) > 10 * min(ends) > 0:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
-        if "accuracy" in target.metric:
+        if target.metric.percent:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        figures.legend(figure, lines, [study.label for study, *_ in shown])
+        figures.legend(figure, lines, [prediction.label for prediction, *_ in shown])
     return True
 
 

@@ -1,18 +1,19 @@
 """Logged rounds on a clock of the user's choice, and where their time goes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from gradwire import ConfigError
+from gradwire import ConfigError, Log
 from gradwire.timing.clock import Clock, Timeline, carried
 from gradwire.timing.record import PHASES
 from gradwire.timing.rounds import Floats, Rounds
 from gradwire_experiments.timing import variants
 from gradwire_experiments.timing.logged import LoggedRun, Setup
-from gradwire_experiments.timing.plans import Plan, Planner
+from gradwire_experiments.timing.planned import PlannedTimes, Replanner
 
 PARTS = ("data", "forward", "backward", "encode", "communication", "waiting", "decode", "update")
 Columns = dict[str, Floats]  # an entry for each round
@@ -25,7 +26,7 @@ class Timed:
     rounds: Rounds
     timeline: Timeline
     examples: Floats
-    plan: Plan | None  # if planned times decided how long the rounds took
+    plan: PlannedTimes | None  # if planned times decided how long the rounds took
     replanned: bool  # those times differ from the run's own, so it would have trained differently
 
 
@@ -36,19 +37,19 @@ class Retimer:
         self.run = run
 
     @cached_property
-    def planner(self) -> Planner:
+    def planner(self) -> Replanner:
         """For the rounds that planned times decided."""
-        return Planner(self.run)
+        return Replanner(self.run)
 
     def obstacle(self, workers: int) -> str | None:
         """Why the log cannot tell the time of a round with so many workers, if it cannot."""
         groups = self.run.groups
         if workers == self.run.setup.cohort:
             return None
-        buffer = max((group.stages[0].workers.shape[1] for group in groups if _decided(group)), default=0)
+        buffer = max((group.legs[0].workers.shape[1] for group in groups if _decided(group)), default=0)
         if workers < buffer and self.planner.asynchronous:
             return f"waits for {buffer} updates, so it needs as many workers."
-        if any(s.kind == "exchange" and variants.is_aggregators(s) for group in groups for s in group.stages):
+        if any(s.kind == "exchange" and variants.is_aggregators(s) for group in groups for s in group.legs):
             return (
                 "has an aggregator whose exchanges depend on the number of workers. Run it with that number."
             )
@@ -67,7 +68,7 @@ class Retimer:
             if factor != 1 and not asynchronous:  # a buffer keeps its size, and fills sooner
                 population = setup.cohort if run.setup.cohort == run.workers else run.workers
                 rounds = variants.resized(rounds, factor, population)
-            examples = sum((stage.examples.sum(1) for stage in rounds.stages), np.zeros(len(rounds.numbers)))
+            examples = sum((leg.examples.sum(1) for leg in rounds.legs), np.zeros(len(rounds.numbers)))
             plan, replanned = None, False
             if _decided(logged):
                 plan, own = self.planner.plan(rounds, clock), self.planner.plan(logged, self._own_clock)
@@ -97,8 +98,20 @@ class Retimer:
         return self.run.clock(self.run.setup)
 
 
+def retimed(log: Log, keys: Mapping[str, Any]) -> Floats:
+    """Each round's seconds, with other values for some keys of `network` and `compute`."""
+    run = LoggedRun(log)
+    columns = Retimer(run).columns(run.rounds(), run.setup.changed(keys))
+    if columns["replanned"].any():
+        raise ConfigError(
+            f"{log.folder} would have trained on other updates, since its network and speeds decided which. "
+            "Run it again with these keys, or ask `gradwire timing` for its time per round."
+        )
+    return columns["seconds"]
+
+
 def _decided(rounds: Rounds) -> bool:
-    return bool(rounds.stages) and not np.isnan(rounds.decided_seconds).any()
+    return bool(rounds.legs) and not np.isnan(rounds.decided_seconds).any()
 
 
 def _columns(timed: Timed) -> Columns:
@@ -108,9 +121,7 @@ def _columns(timed: Timed) -> Columns:
     free = zero[:, None]  # when each worker would be done, if the links took no time
     for n, passage in enumerate(timeline.passages):
         decoding = passage.decoding[1] - passage.decoding[0]
-        free = (
-            carried(free, timeline.passages[n - 1].stage, passage.stage) if n else free
-        ) + passage.work.sum(0)
+        free = (carried(free, timeline.passages[n - 1].leg, passage.leg) if n else free) + passage.work.sum(0)
         if passage.transfers:
             free = free.max(1, keepdims=True) + decoding
         work, decode = work + passage.work.mean(2), decode + decoding[:, 0]

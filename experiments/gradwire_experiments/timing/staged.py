@@ -14,10 +14,7 @@ def findings(log: Log) -> dict[str, Any]:
     """As plain values: docs/pipeline.md describes each."""
     tables = read_log(log.folder, ("train", "stages", "timers")).tables
     modelled, sent, timers = tables["train"]["modelled_seconds"], tables["stages"], tables.get("timers", {})
-    setup, count = (
-        Setup.of(log.config, log.config.get("cohort") or log.config["workers"]),
-        sent["stage"].max() + 1,
-    )
+    setup, count = Setup.of(log.config), sent["stage"].max() + 1
     rows = [timers.get("rank", np.zeros(0)) % count == stage for stage in range(count)]
     return {
         "folder": str(log.folder),

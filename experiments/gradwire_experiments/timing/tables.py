@@ -4,13 +4,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from gradwire import Bandwidth, Seconds, Size
 from gradwire_experiments.labels import printable
+from gradwire_experiments.terminal import print_table
 from gradwire_experiments.timing.retiming import PARTS
 
 Findings = dict[str, Any]
@@ -18,17 +14,16 @@ Findings = dict[str, Any]
 
 def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
     """Print the tables, with a row for each run, and then the notes."""
-    console = Console(highlight=False, markup=False, emoji=False)
     setups = [describe(each) for each in everyone]
     for setup in dict.fromkeys(setups):
         users = [each["label"] for each, own in zip(everyone, setups, strict=True) if own == setup]
-        console.print(
-            setup if len(users) == len(everyone) else f"{setup}: {', '.join(users)}", soft_wrap=True
-        )
+        print(setup if len(users) == len(everyone) else f"{setup}: {', '.join(users)}")
 
     def table(title: str, header: Iterable[str], rows: list[tuple[Findings, list[str]]]) -> None:
         if rows:
-            _print(console, title, list(header), [[each["label"], *cells] for each, cells in rows])
+            print_table(
+                [["", *header], *([each["label"], *cells] for each, cells in rows)], title, may_turn=True
+            )
 
     splits = [(each, [*each["split_seconds"].values(), each["round_seconds"]]) for each in everyone]
     unit, scale = time_unit(max(each["round_seconds"] for each in everyone))
@@ -57,22 +52,23 @@ def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
     notes = [f"{each['label']}: {note}" for each in everyone for note in each["notes"]]
     notes += [printable(f"Wrote {path}") for path in written]
     if notes:
-        console.print("\n" + "\n".join(notes), soft_wrap=True)
+        print("\n" + "\n".join(notes))
 
 
 def show_stages(findings: Findings) -> None:
     """Print a pipeline's modelled time, and a column for each of its stages."""
-    console, stages = Console(highlight=False, markup=False, emoji=False), findings["stages"]
+    stages = findings["stages"]
     each, whole = (Seconds.of(findings[key]).brief() for key in ("round_seconds", "total_seconds"))
-    console.print(f"{findings['label']}: {describe(findings)}", soft_wrap=True)
-    console.print(f"Modelled: {each} a round, {whole} in all")
+    print(f"{findings['label']}: {describe(findings)}")
+    print(f"Modelled: {each} a round, {whole} in all")
     times = {part: [stage["time_seconds"][part] for stage in stages] for part in stages[0]["time_seconds"]}
     rows = [
         [part, *(Seconds.of(s).brief() for s in seconds)] for part, seconds in times.items() if any(seconds)
     ]
     for way in ("forward", "backward"):
         rows.append([f"sent {way}", *(Size.of(stage[f"bytes_{way}"]).brief() for stage in stages)])
-    _print(console, "Measured in the whole run", [f"stage {n}" for n in range(len(stages))], rows)
+    header = ["", *(f"stage {n}" for n in range(len(stages)))]
+    print_table([header, *rows], "Measured in the whole run", may_turn=True)
 
 
 def describe(findings: Findings) -> str:
@@ -96,24 +92,6 @@ def time_unit(longest_seconds: float) -> tuple[str, float]:
     """A unit that suits times up to this one, and its seconds."""
     units = [("h", 3600.0), ("min", 60.0), ("s", 1.0)]
     return next((unit for unit in units if longest_seconds >= 5 * unit[1]), ("ms", 1e-3))
-
-
-def _print(console: Console, title: str, header: list[str], rows: list[list[str]]) -> None:
-    """A table that is too wide is turned on its side if that fits, and is never cut."""
-    grid = [["", *header], *rows]
-    turned = [list(line) for line in zip(*grid, strict=True)]
-
-    def width(lines: list[list[str]]) -> int:
-        return sum(max(Text(cell).cell_len for cell in column) + 2 for column in zip(*lines, strict=True))
-
-    grid = turned if width(turned) <= console.width < width(grid) else grid
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for n, cell in enumerate(grid[0]):
-        table.add_column(Text(cell), justify="right" if n else "left", no_wrap=True)
-    for row in grid[1:]:
-        table.add_row(*map(Text, row))
-    console.print(Text(f"\n{title}", "bold"), soft_wrap=True)
-    Console(width=max(console.width, width(grid) + 2)).print(table)
 
 
 def _number(value: float | None) -> str:

@@ -12,7 +12,7 @@ from gradwire.timing.clock import Clock, Passage
 from gradwire.timing.prices import BROADCASTS
 from gradwire.timing.record import PHASES, handed
 from gradwire.timing.rounds import Floats
-from gradwire_experiments.timing.analysis import Study
+from gradwire_experiments.timing.analysis import Prediction
 from gradwire_experiments.timing.retiming import Timed
 
 SERVER, NETWORK = -2, -1  # lanes, beside the workers' ids
@@ -31,9 +31,9 @@ class Span:
     detail: str = ""
 
 
-def spans(study: Study, rounds: str | None) -> list[Span]:
+def spans(prediction: Prediction, rounds: str | None) -> list[Span]:
     """Of the rounds "7", "7-9" or "7-"; by default the last three. Time starts with the first of them."""
-    run, end = study.run, int(study.run.numbers[-1])
+    run, end = prediction.run, int(prediction.run.numbers[-1])
     first, last = max(end - 2, 1), end
     if rounds is not None:
         if not (parts := re.fullmatch(r"\s*([0-9]{1,12})\s*(?:([-–:])\s*([0-9]{0,12}))?\s*", rounds)):
@@ -41,17 +41,17 @@ def spans(study: Study, rounds: str | None) -> list[Span]:
         first, last = int(parts[1]), int(parts[3] or end) if parts[2] else int(parts[1])
         if not 1 <= first <= last <= end:
             raise ConfigError(f"is {rounds}, but {run.log.folder} has the rounds 1 to {end}.", "--rounds")
-    if (last - first + 1) * study.setup.cohort > _MOST_LANES:
+    if (last - first + 1) * prediction.setup.cohort > _MOST_LANES:
         raise ConfigError(f"a trace holds at most {_MOST_LANES:,} rounds times workers.", "--rounds")
 
-    timed = study.retimer.timed(run.rounds(first, last), study.setup)
+    timed = prediction.retimer.timed(run.rounds(first, last), prediction.setup)
     rows = {int(number): (each, row) for each in timed for row, number in enumerate(each.rounds.numbers)}
-    clock, found, now = run.clock(study.setup), [], 0.0
+    clock, found, now = run.clock(prediction.setup), [], 0.0
     busy: dict[int, float] = {}  # until when, so that no lane does two things at once
     for number, (each, row) in sorted(rows.items()):
         planned = each.plan is not None
         own = (
-            _planned(each, row, study.retimer.planner.asynchronous)
+            _planned(each, row, prediction.retimer.planner.asynchronous)
             if planned
             else _synchronous(each, row, clock)
         )
@@ -92,21 +92,21 @@ def chrome_trace(runs: Sequence[tuple[str, list[Span]]]) -> dict[str, Any]:
 def _synchronous(timed: Timed, row: int, clock: Clock) -> Iterator[Span]:
     """In the order of time within each lane. The caller cuts from a span what an earlier one covers."""
     timeline, rounds, star = timed.timeline, timed.rounds, clock.network.topology == "star"
-    kinds = [stage.kind for stage in rounds.stages]
+    kinds = [leg.kind for leg in rounds.legs]
     served = star or handed([*kinds, "broadcast"], rounds.in_step, clock.network.topology)[-1]
     everyone: dict[int, None] = {}
     for passage in timeline.passages:
-        stage, shape = passage.stage, passage.stage.workers.shape
-        detail = f"{stage.kind} {stage.label}".strip()
+        leg, shape = passage.leg, passage.leg.workers.shape
+        detail = f"{leg.kind} {leg.label}".strip()
         decoding = [float(each[row, 0]) for each in passage.decoding]
         transfers = [[np.broadcast_to(each, shape)[row] for each in pair] for pair in passage.transfers]
         for starts, ends in transfers:
             yield Span(NETWORK, "communication", float(starts.min()), float(ends.max()), detail=detail)
         if served:
             yield Span(SERVER, "decode", decoding[0], decoding[1])
-        uploads = star and stage.kind not in BROADCASTS and not clock.overlaps(rounds, stage)
+        uploads = star and leg.kind not in BROADCASTS and not clock.overlaps(rounds, leg)
         upload = _upload_seconds(passage, row, clock) if uploads else None
-        for n, worker in enumerate(stage.workers[row].tolist()):
+        for n, worker in enumerate(leg.workers[row].tolist()):
             now = float(np.broadcast_to(passage.begun, shape)[row, n])
             if worker in everyone:
                 yield Span(worker, "waiting", 0.0, now)
@@ -126,9 +126,9 @@ def _synchronous(timed: Timed, row: int, clock: Clock) -> Iterator[Span]:
 
 def _upload_seconds(passage: Passage, row: int, clock: Clock) -> Floats:
     """The longest that each upload on a star can take; after that, an early worker is only waiting."""
-    network, sizes = clock.network, passage.stage.bytes_up[row]
+    network, sizes = clock.network, passage.leg.bytes_up[row]
     shared = sizes.sum() / (network.server_bandwidth or network.bandwidth)
-    own = sizes / clock.population.links(passage.stage.workers[row])[0]
+    own = sizes / clock.population.links(passage.leg.workers[row])[0]
     return np.asarray(network.latency + np.maximum(own, shared))
 
 

@@ -10,16 +10,16 @@ from gradwire.timing.population import Population
 from gradwire.timing.prices import BROADCASTS, Price, decoded_share, price
 from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES, Round, handed
-from gradwire.timing.rounds import Floats, Ints, Rounds, Stage
+from gradwire.timing.rounds import Floats, Ints, Leg, Rounds
 
 _FORWARD, _BACKWARD, _ENCODE = (PHASES.index(phase) for phase in ("forward", "backward", "encode"))
 
 
 @dataclass(frozen=True)
 class Passage:
-    """How the workers pass through a stage, in seconds from the start of each round."""
+    """How the workers pass through a leg, in seconds from the start of each round."""
 
-    stage: Stage
+    leg: Leg
     begun: Floats  # each worker starts its work,
     work: Floats  # which takes this long in each of the `PHASES`
     transfers: list[tuple[Floats, Floats]]  # the starts and ends of its communication
@@ -38,8 +38,8 @@ class Timeline:
     seconds: Floats
 
 
-def carried(free: Floats, before: Stage, after: Stage) -> Floats:
-    """When the workers of a stage may begin. Others than those of the last one wait for all of those."""
+def carried(free: Floats, before: Leg, after: Leg) -> Floats:
+    """When the workers of a leg may begin. Others than those of the last one wait for all of those."""
     last: Floats = free.max(1, keepdims=True)
     if before.workers.shape != after.workers.shape:
         return last
@@ -96,16 +96,14 @@ class Clock:
 
     def timeline(self, rounds: Rounds) -> Timeline:
         """When everything happens in these rounds."""
-        kinds = [stage.kind for stage in rounds.stages]
+        kinds = [leg.kind for leg in rounds.legs]
         passages: list[Passage] = []
         free = np.zeros((len(rounds.numbers), 1))
         decoding = np.zeros(len(rounds.numbers))
-        for stage, hand in zip(
-            rounds.stages, handed(kinds, rounds.in_step, self.network.topology), strict=True
-        ):
+        for leg, hand in zip(rounds.legs, handed(kinds, rounds.in_step, self.network.topology), strict=True):
             if passages:
-                free = carried(free, passages[-1].stage, stage)
-            passages.append(self._pass(rounds, stage, hand, free))
+                free = carried(free, passages[-1].leg, leg)
+            passages.append(self._pass(rounds, leg, hand, free))
             free = passages[-1].done
             decoding = decoding + (passages[-1].decoding[1] - passages[-1].decoding[0])[:, 0]
         end = np.where(np.isnan(rounds.decided_seconds), free.max(1), rounds.decided_seconds + decoding)
@@ -114,38 +112,38 @@ class Clock:
         )
         return Timeline(passages, aggregate, update, end + aggregate + update)
 
-    def overlaps(self, rounds: Rounds, stage: Stage) -> bool:
+    def overlaps(self, rounds: Rounds, leg: Leg) -> bool:
         """Whether this collective is sent in buckets during the backward pass."""
-        sums = stage.kind in ("all_reduce", "all_gather")
-        return self.network.overlap and rounds.layerwise and sums and bool((stage.batches == 1).all())
+        sums = leg.kind in ("all_reduce", "all_gather")
+        return self.network.overlap and rounds.layerwise and sums and bool((leg.batches == 1).all())
 
-    def _pass(self, rounds: Rounds, stage: Stage, handed: bool, begun: Floats) -> Passage:
-        network, work = self.network, self._work(rounds.numbers, stage)
+    def _pass(self, rounds: Rounds, leg: Leg, handed: bool, begun: Floats) -> Passage:
+        network, work = self.network, self._work(rounds.numbers, leg)
         ready = begun + work.sum(0)
         last = ready.max(1, keepdims=True)
-        if stage.kind == "compute" or (stage.kind in BROADCASTS and not handed):
-            return Passage(stage, begun, work, [], (last, last), ready, Price())
+        if leg.kind == "compute" or (leg.kind in BROADCASTS and not handed):
+            return Passage(leg, begun, work, [], (last, last), ready, Price())
 
-        uplinks, downlinks = self.population.links(stage.workers)
-        cost = price(network, stage, handed, uplinks, downlinks)
-        decode = stage.decode_seconds[:, None] * decoded_share(network, stage) / self.compute.speedup
-        buckets = self._bucketed(rounds, begun, work) if self.overlaps(rounds, stage) else [(ready, 1.0)]
+        uplinks, downlinks = self.population.links(leg.workers)
+        cost = price(network, leg, handed, uplinks, downlinks)
+        decode = leg.decode_seconds[:, None] * decoded_share(network, leg) / self.compute.speedup
+        buckets = self._bucketed(rounds, begun, work) if self.overlaps(rounds, leg) else [(ready, 1.0)]
         whole = Price(cost.latency * len(buckets), cost.transfer, cost.link_bytes)
         if network.topology == "star":
             # Nobody waits for anybody else, except at the server.
-            arrivals = [last] if stage.kind in BROADCASTS else self._arrivals(buckets, stage, uplinks)
-            transfers = [] if stage.kind in BROADCASTS else [(buckets[0][0], arrivals[-1])]
+            arrivals = [last] if leg.kind in BROADCASTS else self._arrivals(buckets, leg, uplinks)
+            transfers = [] if leg.kind in BROADCASTS else [(buckets[0][0], arrivals[-1])]
             done = decoded = arrivals[-1] + decode
             if handed:
-                shared = stage.bytes_down.sum(1, keepdims=True) / (
+                shared = leg.bytes_down.sum(1, keepdims=True) / (
                     network.server_bandwidth or network.bandwidth
                 )
-                download, starts = np.maximum(stage.bytes_down / downlinks, shared), [*arrivals[:-1], decoded]
+                download, starts = np.maximum(leg.bytes_down / downlinks, shared), [*arrivals[:-1], decoded]
                 done = starts[0]
                 for start, (_, share) in zip(starts, buckets, strict=True):
                     done = np.maximum(done, start) + network.latency + share * download
                 transfers.append((starts[0], done))
-            return Passage(stage, begun, work, transfers, (arrivals[-1], decoded), done, whole)
+            return Passage(leg, begun, work, transfers, (arrivals[-1], decoded), done, whole)
 
         # Each bucket leaves when every worker has it ready, and the one before has gone.
         transfers, end = [], np.zeros_like(last)
@@ -153,7 +151,7 @@ class Clock:
             start = np.maximum(end, available.max(1, keepdims=True))
             end = start + np.reshape(cost.latency + share * cost.transfer, (-1, 1))
             transfers.append((start, end))
-        return Passage(stage, begun, work, transfers, (end, end + decode), end + decode, whole)
+        return Passage(leg, begun, work, transfers, (end, end + decode), end + decode, whole)
 
     def _phase(self, numbers: Ints) -> Ints:
         return (numbers > self.model.frozen_rounds).astype(np.int64)
@@ -163,22 +161,22 @@ class Clock:
         seconds: Floats = batches * rates[:, :1] + examples * rates[:, 1:]
         return seconds
 
-    def _work(self, numbers: Ints, stage: Stage) -> Floats:
-        work = stage.seconds / self.compute.speedup
+    def _work(self, numbers: Ints, leg: Leg) -> Floats:
+        work = leg.seconds / self.compute.speedup
         if not self.compute.measured:
-            training = self._training(numbers, stage.batches, stage.examples)
+            training = self._training(numbers, leg.batches, leg.examples)
             forward = training * self._forward[self._phase(numbers), None]
             work[:_ENCODE] = 0
             work[_FORWARD], work[_BACKWARD] = forward, training - forward
-        return work * self.population.slowness(numbers, stage.workers)
+        return work * self.population.slowness(numbers, leg.workers)
 
-    def _arrivals(self, buckets: list[tuple[Floats, float]], stage: Stage, uplinks: Floats) -> list[Floats]:
+    def _arrivals(self, buckets: list[tuple[Floats, float]], leg: Leg, uplinks: Floats) -> list[Floats]:
         """When the server has each bucket: after each worker's own upload, and after its link has drained."""
         latency, server = self.network.latency, self.network.server_bandwidth or self.network.bandwidth
-        own, arrivals = np.zeros(stage.workers.shape), []
+        own, arrivals = np.zeros(leg.workers.shape), []
         begun = sizes = own[:, :0]  # of all the uploads so far
         for ready, share in buckets:
-            start, size = np.maximum(own, ready), share * stage.bytes_up
+            start, size = np.maximum(own, ready), share * leg.bytes_up
             own = start + size / uplinks + latency
             begun, sizes = np.hstack([begun, start]), np.hstack([sizes, size])
             order = np.argsort(-begun, axis=1)

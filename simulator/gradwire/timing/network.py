@@ -17,7 +17,7 @@ Spread = Annotated[float, Ge(0), Le(5)]  # the standard deviation of a factor's 
 
 @dataclass(frozen=True)
 class Network(Options):
-    """The links that the modelled clock prices. Each is full duplex; docs/timing.md has the formulas."""
+    """The links that the modelled clock prices. Each is full duplex; docs/timing-model.md has the formulas."""
 
     topology: Topology = "ring"
     bandwidth: Bandwidth = Bandwidth("1 Gbit/s")  # of every link that has no key of its own

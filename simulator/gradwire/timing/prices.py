@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwire.timing.network import Network
-from gradwire.timing.rounds import Floats, Stage
+from gradwire.timing.rounds import Floats, Leg
 
 BROADCASTS = ("broadcast", "model", "downlink")
 
@@ -30,27 +30,27 @@ class Price:
         return self.latency + self.transfer
 
 
-def price(network: Network, stage: Stage, handed: bool, uplinks: Floats, downlinks: Floats) -> Price:
+def price(network: Network, leg: Leg, handed: bool, uplinks: Floats, downlinks: Floats) -> Price:
     """The price of a collective. Unless the result is `handed` to the workers, it goes to a server."""
-    if stage.kind == "compute" or (stage.kind in BROADCASTS and not handed):
+    if leg.kind == "compute" or (leg.kind in BROADCASTS and not handed):
         return Price()
     if network.topology == "star":
-        up = Price() if stage.kind in BROADCASTS else _spokes(network, stage.bytes_up, uplinks)
-        return up + _spokes(network, stage.bytes_down, downlinks) if handed else up
+        up = Price() if leg.kind in BROADCASTS else _spokes(network, leg.bytes_up, uplinks)
+        return up + _spokes(network, leg.bytes_down, downlinks) if handed else up
     if network.topology == "two_level":
-        return _two_level(network, stage, handed, np.minimum(uplinks, downlinks))
-    if stage.kind == "exchange":
-        slowest = np.maximum(stage.bytes_up / uplinks, stage.bytes_down / downlinks).max(1)
-        return Price(network.latency * (slowest > 0), slowest, stage.bytes_up.sum(1))
+        return _two_level(network, leg, handed, np.minimum(uplinks, downlinks))
+    if leg.kind == "exchange":
+        slowest = np.maximum(leg.bytes_up / uplinks, leg.bytes_down / downlinks).max(1)
+        return Price(network.latency * (slowest > 0), slowest, leg.bytes_up.sum(1))
     link = np.minimum(uplinks, downlinks).min(1)  # every worker passes data on, so the slowest sets the pace
     shape = _ring if network.topology == "ring" else _tree
-    return shape(stage.kind, handed, _Sizes.of(stage), stage.workers.shape[1], float(network.latency), link)
+    return shape(leg.kind, handed, _Sizes.of(leg), leg.workers.shape[1], float(network.latency), link)
 
 
-def decoded_share(network: Network, stage: Stage) -> float:
+def decoded_share(network: Network, leg: Leg) -> float:
     """How much of the decoding and adding one machine does. The workers share an all-reduce's additions."""
-    count: int = stage.workers.shape[1]
-    if stage.kind != "all_reduce" or network.topology == "star":
+    count: int = leg.workers.shape[1]
+    if leg.kind != "all_reduce" or network.topology == "star":
         return 1.0
     return (max(_depth(count), 1) if network.topology == "tree" else 1) / count
 
@@ -65,10 +65,8 @@ class _Sizes:
     total: Floats
 
     @classmethod
-    def of(cls, stage: Stage) -> "_Sizes":
-        return cls(
-            stage.bytes_up.max(1), stage.bytes_down.max(1), stage.bytes_up.min(1), stage.bytes_up.sum(1)
-        )
+    def of(cls, leg: Leg) -> "_Sizes":
+        return cls(leg.bytes_up.max(1), leg.bytes_down.max(1), leg.bytes_up.min(1), leg.bytes_up.sum(1))
 
 
 def _ring(
@@ -109,26 +107,26 @@ def _spokes(network: Network, sizes: Floats, links: Floats) -> Price:
     return Price(float(network.latency), np.maximum((sizes / links).max(1), shared), sizes.sum(1))
 
 
-def _two_level(network: Network, stage: Stage, handed: bool, links: Floats) -> Price:
+def _two_level(network: Network, leg: Leg, handed: bool, links: Floats) -> Price:
     """A ring within each node and a ring between the nodes, each of which has one link."""
-    rounds, count = stage.workers.shape
-    node = stage.workers // network.workers_per_node
+    rounds, count = leg.workers.shape
+    node = leg.workers // network.workers_per_node
     place = (np.diff(node, axis=1, prepend=node[:, :1]) != 0).cumsum(1)
     slots = (place + count * np.arange(rounds)[:, None]).ravel()
 
     def by_node(values: Floats) -> Floats:
         return np.bincount(slots, values.ravel(), rounds * count).reshape(rounds, count).astype(np.float64)
 
-    members, sent, n = by_node(np.ones_like(links)), by_node(stage.bytes_up), _Sizes.of(stage)
+    members, sent, n = by_node(np.ones_like(links)), by_node(leg.bytes_up), _Sizes.of(leg)
     nodes, fullest, link = place[:, -1] + 1.0, members.max(1), links.min(1)
     near, fast, far = float(network.node_latency), float(network.node_bandwidth), float(network.latency)
 
     def within(size: Floats) -> Price:
         return Price((fullest - 1) * near, (fullest > 1) * size / fast)
 
-    if stage.kind == "exchange":  # the record does not name the neighbours, so all are taken to be far
-        busiest = np.maximum(sent, by_node(stage.bytes_down)).max(1)
-        alone = np.maximum(stage.bytes_up, stage.bytes_down).max(1) / fast
+    if leg.kind == "exchange":  # the record does not name the neighbours, so all are taken to be far
+        busiest = np.maximum(sent, by_node(leg.bytes_down)).max(1)
+        alone = np.maximum(leg.bytes_up, leg.bytes_down).max(1) / fast
         several = nodes > 1
         return Price(
             np.where(several, far, near) * (count > 1),
@@ -137,11 +135,11 @@ def _two_level(network: Network, stage: Stage, handed: bool, links: Floats) -> P
         )
     lightest = np.where(members > 0, sent, np.inf).min(1)
     partial = _Sizes(np.where(fullest > 1, n.result, n.term), n.result, lightest, n.total)
-    between = _ring(stage.kind, handed, partial, nodes, far, link)
-    if stage.kind == "all_reduce" and handed:
-        local = _ring(stage.kind, handed, n, fullest, near, fast)
+    between = _ring(leg.kind, handed, partial, nodes, far, link)
+    if leg.kind == "all_reduce" and handed:
+        local = _ring(leg.kind, handed, n, fullest, near, fast)
         return between + Price(local.latency, local.transfer)
-    if stage.kind != "all_gather":
+    if leg.kind != "all_gather":
         return between + within(n.result)
     others = (nodes > 1) * handed  # the other nodes' payloads go round each node
     passed = within(n.total - lightest)

@@ -14,7 +14,7 @@ Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Leg:
     """One collective and the work before it. Arrays have a row per round and a column per worker."""
 
     kind: str
@@ -67,7 +67,7 @@ class Rounds:
     """
 
     numbers: Ints
-    stages: list[Stage] = field(repr=False)
+    legs: list[Leg] = field(repr=False)
     in_step: bool
     layerwise: bool
     aggregate_seconds: Floats
@@ -77,7 +77,7 @@ class Rounds:
     @classmethod
     def of(cls, round: Round) -> Self:
         """A single round."""
-        stages = [Stage.of(collective) for collective in round.collectives if collective.messages]
+        legs = [Leg.of(collective) for collective in round.collectives if collective.messages]
         decided = np.nan if round.decided_seconds is None else round.decided_seconds
         times = np.array([[round.aggregate_seconds], [round.update_seconds], [decided]], dtype=np.float64)
-        return cls(np.array([round.number]), stages, round.in_step, round.layerwise, *times)
+        return cls(np.array([round.number]), legs, round.in_step, round.layerwise, *times)

@@ -14,7 +14,7 @@ from gradwire_experiments.timing.logged import LoggedRun
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlannedTimes:
     """The planned seconds of each invited worker, with a row for each round."""
 
     workers: Ints
@@ -29,7 +29,7 @@ class Plan:
         return self.download + self.training + self.upload
 
 
-class Planner:
+class Replanner:
     """Plans a run's rounds again. A worker that never reported is given the mean work of those that did."""
 
     def __init__(self, run: LoggedRun) -> None:
@@ -39,8 +39,8 @@ class Planner:
         self.asynchronous = self._deadline == math.inf and not self._over_selects
         self._population = run.workers
 
-        stages = [(g.numbers, stage) for g in run.groups for stage in g.stages if stage.batches.any()]
-        rows = [[*np.broadcast_arrays(n[:, None], s.workers, s.batches, s.examples)] for n, s in stages]
+        legs = [(g.numbers, leg) for g in run.groups for leg in g.legs if leg.batches.any()]
+        rows = [[*np.broadcast_arrays(n[:, None], s.workers, s.batches, s.examples)] for n, s in legs]
         numbers, workers, batches, examples = (
             np.concatenate([row[n].ravel() for row in rows] or [np.zeros(1)]) for n in range(4)
         )
@@ -51,16 +51,16 @@ class Planner:
         self._usual_upload = sum(n * size for n, size in uploads) / max(sum(n for n, _ in uploads), 1)
         self._usual_upload = self._usual_upload or 4 * sum(run.model.sizes)
 
-    def plan(self, rounds: Rounds, clock: Clock) -> Plan:
+    def plan(self, rounds: Rounds, clock: Clock) -> PlannedTimes:
         """For the workers of the first collective, which are those that were sent the model."""
-        workers = rounds.stages[0].workers
+        workers = rounds.legs[0].workers
         known = workers % self._population
         places = np.searchsorted(self._ids, known).clip(max=len(self._ids) - 1)
         batches, examples = (np.where(self._ids[places] == known, w[places], w.mean()) for w in self._work)
-        hands = handed([stage.kind for stage in rounds.stages], rounds.in_step, clock.network.topology)
+        hands = handed([leg.kind for leg in rounds.legs], rounds.in_step, clock.network.topology)
         down = np.zeros((len(workers), 1))
-        for stage, hand in zip(rounds.stages, hands, strict=True):
-            down += stage.bytes_down.mean(1, keepdims=True) * (hand and stage.kind in BROADCASTS)
+        for leg, hand in zip(rounds.legs, hands, strict=True):
+            down += leg.bytes_down.mean(1, keepdims=True) * (hand and leg.kind in BROADCASTS)
         up = _upload(rounds)
         up = np.where(up > 0, up, self._usual_upload)
 
@@ -69,9 +69,11 @@ class Planner:
 
         hop = float(clock.network.latency)
         training = seconds(batches, examples, 0, 0)
-        return Plan(workers, examples, hop + seconds(0, 0, down, 0), training, hop + seconds(0, 0, 0, up))
+        return PlannedTimes(
+            workers, examples, hop + seconds(0, 0, down, 0), training, hop + seconds(0, 0, 0, up)
+        )
 
-    def turnout(self, rounds: Rounds, plan: Plan, clock: Clock, cohort: int) -> tuple[Floats, Floats]:
+    def turnout(self, rounds: Rounds, plan: PlannedTimes, clock: Clock, cohort: int) -> tuple[Floats, Floats]:
         """How long the server waits in each round, and the examples of the workers that it then has."""
         alive = clock.population.uniform("dropout", rounds.numbers[:, None], plan.workers) >= self._dropout
         seconds = np.where(alive & (plan.seconds <= self._deadline), plan.seconds, np.inf)
@@ -87,4 +89,4 @@ class Planner:
 def _upload(rounds: Rounds) -> Floats:
     """The mean worker's bytes in each round."""
     nothing = np.zeros((len(rounds.numbers), 1))
-    return sum((stage.bytes_up.mean(1, keepdims=True) for stage in rounds.stages), nothing)
+    return sum((leg.bytes_up.mean(1, keepdims=True) for leg in rounds.legs), nothing)

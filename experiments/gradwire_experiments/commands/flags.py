@@ -1,0 +1,34 @@
+"""The flags that `gradwire timing` and `gradwire report` share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+from gradwire.errors import ConfigError
+
+
+def option(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
+    """A flag whose help says its default itself."""
+    return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+
+
+BandwidthFlag = Annotated[str | None, option("B", 'Time the runs on other links, such as "100 Mbit/s".')]
+SetFlag = Annotated[
+    list[str] | None,
+    option("KEY=VALUE", "Time the runs with any key of network or compute changed.", "--set"),
+]
+MetricFlag = Annotated[str | None, option("NAME", "A column of the evaluations. Default: top1_accuracy.")]
+BestFlag = Annotated[str | None, option("max|min", "For a metric that is no accuracy and no loss.")]
+WarmupFlag = Annotated[int, Option(min=0, metavar="N", help="Time the first N rounds like the others.")]
+
+
+def changed_keys(changes: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys of `--set`, and over them those of the flags that were given."""
+    keys: dict[str, Any] = {}
+    for text in changes or ():
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise ConfigError(f"expected KEY=VALUE, such as compute.stragglers=0.1, not {text!r}.", "--set")
+        keys[key.strip()] = value.strip().strip("\"'")
+    return keys | {key: value for key, value in flags.items() if value is not None}

@@ -1,0 +1,107 @@
+"""What the reader of a report should know: how the rates were chosen, and every reason for caution."""
+
+import json
+from collections.abc import Iterable
+
+from gradwire_experiments import labels
+from gradwire_experiments.labels import short, shown, some
+from gradwire_experiments.report.comparison import Comparison
+from gradwire_experiments.report.methods import LEARNING_RATES, tally
+
+# These make a method; the rest is the setting.
+_OWN_TABLES = ("algorithm", "aggregator", "downlink", "evolution")
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """A sentence or two each."""
+    return [
+        labels.printable(note) for kind in (_tuning, _runs, _times, _settings) for note in kind(comparison)
+    ]
+
+
+def _tuning(comparison: Comparison) -> Iterable[str]:
+    tuned = [method for method in comparison.methods if method.judged_by]
+    on_test = [method for method in tuned if not str(method.judged_by).startswith("validation_")]
+    keys = [key for key in comparison.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
+    what = "learning rate" if set(keys) <= set(LEARNING_RATES) else f"value of {' and '.join(keys)}"
+    if len(on_test) < len(tuned):
+        yield f"Each method's {what} was chosen on validation data{', except as follows' * bool(on_test)}."
+    if on_test:
+        whose = "Each method's" if on_test == tuned else f"For {some(m.label for m in on_test)}, the"
+        yield (
+            f"{whose} {what} was chosen on the test set, which flatters the result. "
+            "Set data.validation to choose it on held-out data."
+        )
+    edges: dict[str, list[str]] = {}
+    for method in tuned:
+        for key, end in method.edges().items():
+            where = f"{short(key)}, {shown(method.chosen.values[key])}, is the {end} that was tried"
+            edges.setdefault(where, []).append(method.label)
+    for where, names in edges.items():
+        yield f"At the grid's edge: the best {where}, for {some(names)}."
+
+
+def _runs(comparison: Comparison) -> Iterable[str]:
+    troubles: dict[str, list[str]] = {}
+    for method in comparison.methods:
+        for each in method.candidates:
+            if count := sum(run.status == "diverged" for run in each.runs):
+                at = ", ".join(
+                    f"{short(key)} {shown(each.values[key])}"
+                    for key in comparison.tuned
+                    if key in each.values
+                )
+                seeds = f" ({count} of {len(each.runs)} seeds)" * (len(each.runs) > 1)
+                troubles.setdefault(f" at {at}" * bool(at) + seeds, []).append(method.label)
+    for where, names in troubles.items():
+        yield f"Diverged{where}: {some(names)}."
+    unfinished = [
+        run
+        for method in comparison.methods
+        for run in method.runs
+        if run.status not in ("finished", "diverged")
+    ]
+    if unfinished:
+        yield (
+            f"Not finished, and in no mean: {tally(unfinished)}. "
+            "The results, and the choice of rates, may still change."
+        )
+    if unreadable := [run.name for run in comparison.runs if not run.config]:
+        yield f"Cannot be read: {some(unreadable)}."
+    if comparison.repeats:
+        yield f"Left out, as repeats of another run's config and seed: {some(r.name for r in comparison.repeats)}."
+
+
+def _settings(comparison: Comparison) -> Iterable[str]:
+    """Labels tell runs of one method apart. This is for settings that differ only between methods."""
+    settings: dict[str, set[str]] = {}
+    for method in comparison.methods:
+        shared = {key: value for key, value in method.config.items() if key not in _OWN_TABLES}
+        settings.setdefault(labels.method(method.config), set()).add(json.dumps(shared, sort_keys=True))
+    flat = [[dict(labels.flatten(json.loads(text))) for text in own] for own in settings.values()]
+    keys = dict.fromkeys(key for own in flat for table in own for key in table)
+    uneven = [
+        key
+        for key in keys
+        if key not in ("dataset", "code", "horizon")
+        and len({frozenset(json.dumps(table.get(key)) for table in own) for own in flat}) > 1
+    ]
+    if uneven:
+        yield f"The methods were not run alike: they differ in {some(uneven)}."
+    elif len({run.environment["data"] for run in comparison.runs if run.environment}) > 1:
+        yield "The runs did not all have the same data."
+
+
+def _times(comparison: Comparison) -> Iterable[str]:
+    warmup, keys = comparison.timing.warmup, comparison.timing.keys
+    if keys:
+        changes = some(f"{key} = {value}" for key, value in keys.items())
+        yield f"Modelled time is not that of the runs' own configs, but for {changes}."
+    if warmup:
+        first = f"the first {warmup} rounds" if warmup > 1 else "the first round"
+        yield f"Modelled time charges {first} at the mean of the others."
+    if slow := [m.label for m in comparison.methods if any(run.slow_start for run in m.chosen.finished)]:
+        yield (
+            f"A slow first round, as from loading kernels, adds to the modelled time of {some(slow)}. "
+            "The option --warmup 1 charges it like the others."
+        )

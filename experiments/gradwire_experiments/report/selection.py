@@ -1,0 +1,61 @@
+"""The runs that `--where` keeps, and the keys that `--tune` names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradwire import registry
+from gradwire.errors import ConfigError, suggest
+from gradwire_experiments import labels
+from gradwire_experiments.labels import short, shown, some
+from gradwire_experiments.report.methods import LEARNING_RATES
+from gradwire_experiments.report.results import Run
+
+
+def selected(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
+    """The runs that meet every `KEY=VALUE`. Of several values for one key, any will do."""
+    wanted: dict[str, list[str]] = {}
+    flat = [dict(labels.flatten(run.config)) for run in runs] if conditions else []
+    for condition in conditions:
+        key, equals, value = (part.strip() for part in condition.partition("="))
+        if not (key and equals):
+            raise ConfigError(f'expected KEY=VALUE, such as workers=16, not "{condition}".', "--where")
+        wanted.setdefault(_known(key, flat, "--where"), []).append(value.strip("\"'"))
+    if not wanted:
+        return runs
+    kept = [
+        run
+        for run, table in zip(runs, flat, strict=True)
+        if all(any(_same(table.get(key), text) for text in texts) for key, texts in wanted.items())
+    ]
+    if not kept:
+        there = (f"{key} is {some({shown(t.get(key)): 0 for t in flat})}" for key in wanted)
+        raise ConfigError(f"no run meets this. In these runs, {'; '.join(there)}.", "--where")
+    return kept
+
+
+def _same(value: Any, text: str) -> bool:
+    try:
+        return bool(type(value) in (int, float) and value == float(text)) or shown(value) == text
+    except ValueError:
+        return False
+
+
+def _known(key: str, tables: Sequence[Mapping[str, Any]], option: str) -> str:
+    keys = {name for table in tables for name in table}
+    if found := registry.match(key, keys) or registry.match(f"{key}.name", keys):
+        return found
+    ends = [name for name in keys if short(name) == key]
+    raise ConfigError(f'no run has the key "{key}". {suggest(key, ends or keys)}', option)
+
+
+def tuned_keys(runs: Sequence[Run], tune: Sequence[str]) -> Sequence[str]:
+    """The keys whose best value is chosen for each method."""
+    if not tune or [key.lower() for key in tune] == ["none"]:
+        return () if tune else LEARNING_RATES
+    flat = [dict(labels.flatten(run.config)) for run in runs]
+    keys = list(dict.fromkeys(_known(key, flat, "--tune") for key in tune))
+    if refused := [
+        key for key in keys if key == "seed" or key in ("algorithm.name", "aggregator.name", "data.name")
+    ]:
+        raise ConfigError(f'"{refused[0]}" is not something that a method may be tuned by.', "--tune")
+    return keys

@@ -1,0 +1,28 @@
+"""Tables of plain text for the terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def print_table(grid: Sequence[Sequence[str]], title: str = "", may_turn: bool = False) -> None:
+    """The first line is the header. No cell is cut; with `may_turn`, a table too wide is turned if that fits."""
+    console, turned = Console(), list(zip(*grid, strict=True))
+    if may_turn and _width(turned) <= console.width < _width(grid):
+        grid = turned
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for n, cell in enumerate(grid[0]):
+        table.add_column(Text(cell), justify="right" if n else "left", no_wrap=True)
+    for line in grid[1:]:
+        table.add_row(*map(Text, line))
+    if title:
+        console.print(Text(f"\n{title}", "bold"), soft_wrap=True)
+    Console(width=max(console.width, _width(grid) + 2)).print(table)
+
+
+def _width(grid: Sequence[Sequence[str]]) -> int:
+    return sum(max(map(cell_len, column)) + 2 for column in zip(*grid, strict=True))
