@@ -28,7 +28,7 @@ RULES = [
     "krum",
     {"name": "multi_krum", "faulty": 1},
     "geometric_median",
-    {"name": "centered_clipping", "radius": 3.0},
+    {"name": "centered_clipping", "clip": 3.0},
     "dp",
     {"name": "powersgd", "feedback": "ef"},
     {"name": "topk", "k": 9, "feedback": "ef"},

@@ -7,7 +7,7 @@ import torch
 from aggregation import LAYOUT, RULES, build, descend, distance, gaussian, history, label, once, vectors
 from gradwire import Aggregator, ConfigError, Layout, Settings, registry
 from gradwire.collectives import SkipRound
-from gradwire.models import MODELS
+from gradwire.models.zoo import MODELS
 from gradwire.testing import Rig
 
 every_rule = pytest.mark.parametrize("rule", RULES, ids=label)

@@ -8,11 +8,28 @@ import torch
 from torch import nn
 
 import gradwire
-from gradwire import ConfigError, Settings, Simulation
+import gradwire_algorithms
+from gradwire import ConfigError, Settings, Simulation, registry
 from gradwire.data import Data
 from gradwire.data.resident import Arrays
 from gradwire_algorithms.training.graphs import receivers
 from quadratics import FOUR, TWO, Point, path, simulate
+
+
+def test_every_built_in_plugin_can_be_imported_from_the_top():
+    exported = {getattr(gradwire_algorithms, name) for name in gradwire_algorithms.__all__}
+    kinds = [
+        "compressor",
+        "aggregator",
+        "feedback",
+        "algorithm",
+        "attack",
+        "schedule",
+        "optimizer",
+        "evolution",
+    ]
+    installed = {point.load() for kind in kinds for point in registry.installed(kind).values()}
+    assert exported ^ installed == {gradwire_algorithms.KnowledgeEvolution, gradwire.PlainSGD}
 
 
 def test_sgd_weights_workers_equally_and_fedavg_by_their_examples():
@@ -33,6 +50,8 @@ def test_sgd_weights_workers_equally_and_fedavg_by_their_examples():
             lambda p: torch.optim.Adam(p, 0.1, (0.8, 0.9)),
         ),
         ({"optimizer": "rmsprop", "momentum": 0.5}, lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5)),
+        ({"optimizer": "adamw", "weight_decay": 0}, lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0)),
+        ({"optimizer": "rprop", "weight_decay": 0}, lambda p: torch.optim.Rprop(p, 0.1)),
         ({"optimizer": "adagrad"}, lambda p: torch.optim.Adagrad(p, 0.1)),
     ],
 )
@@ -131,7 +150,7 @@ def test_diloco_is_adamw_inside_and_nesterov_outside():
         ({"name": "fedprox"}, {}),
         ({"name": "fedadam", "server_lr": 0.1}, {}),
         ({"name": "fedyogi", "server_lr": 0.1}, {}),
-        ({"name": "diloco", "local_steps": 1, "local_optimizer": "sgd", "lr": 0.1}, {}),
+        ({"name": "diloco", "local_steps": 1, "optimizer": "sgd", "lr": 0.1}, {}),
         ({"name": "gossip", "lr": 0.03, "graph": "complete"}, {}),
         ({"name": "fedbuff", "buffer": 4}, {}),
     ],
@@ -194,7 +213,7 @@ def test_fedbuff_follows_arrivals_worked_out_by_hand(tmp_path):
     ("attack", "forged"),
     [
         ({"name": "sign_flip", "scale": 2}, -20),
-        ({"name": "ipm", "epsilon": 0.5}, -1.5),
+        ({"name": "ipm", "scale": 0.5}, -1.5),
         ({"name": "alie", "z": 1.5}, 3 - 1.5 * np.std([1, 2, 3, 6], ddof=1)),
         ({"name": "alie"}, 3),  # it needs 2 of the 4 honest workers, so z is the normal quantile of a half
     ],
@@ -278,8 +297,8 @@ def test_diagnostics_measure_drift_and_error():
         ),
         ({"name": "one_cycle"}, lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1, 20)),
         (
-            {"name": "one_cycle", "peak_at": 0.17, "shape": "linear"},
-            lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1, 20, pct_start=0.17, anneal_strategy="linear"),
+            {"name": "one_cycle", "peak_at": 0.17},
+            lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1, 20, pct_start=0.17),
         ),
         (
             {"name": "constant", "warmup": 4},

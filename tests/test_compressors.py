@@ -54,7 +54,7 @@ def test_the_bytes_for_a_thousand_entries(config, expected):
         ({"name": "qsgd", "bits": 2, "bucket": 2}, [3, -1, 4, -6], [3, -1, 4, -6]),
         ({"name": "qsgd", "bits": 2, "norm": "l2", "coding": "elias"}, [2, 0, -1, 2], [2, 0, -1, 2]),
         ({"name": "nuqsgd", "norm": "max"}, [64, -1, 0, 8], [64, -1, 0, 8]),
-        ({"name": "terngrad", "clip": 0.5}, [-8, 0, 0, 0], [-2, 0, 0, 0]),
+        ({"name": "terngrad", "clip_deviations": 0.5}, [-8, 0, 0, 0], [-2, 0, 0, 0]),
         ("natural", [0.25, -2, 0, 2.0**100], [0.25, -2, 0, 2.0**100]),
         ("bfloat16", [257, 259, -1 / 3], [256, 260, -171 / 512]),
     ],

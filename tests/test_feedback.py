@@ -27,6 +27,7 @@ def test_a_later_learning_rate_applies_to_the_residual():
     "inner",
     [
         {"name": "topk", "k": 20},
+        {"name": "topk", "k": 60, "values": {"name": "randk", "ratio": 0.45}},
         {"name": "powersgd", "rank": 1},
         {"name": "global_topk", "k": 20},
         {"name": "global_randk", "ratio": 0.5, "values": "multiscale_qsgd"},
@@ -40,6 +41,12 @@ def test_error_feedback_delivers_everything_in_the_end(inner):
     rounds = [updates] + [[LAYOUT.zeros()] * 5] * 30
     delivered = sum(rig.aggregate(rule, each, weights=weights, layout=LAYOUT) for each in rounds)
     np.testing.assert_allclose(delivered, np.average(np.stack(updates), 0, weights), atol=1e-4)
+
+
+def test_a_robust_rules_rand_k_is_unscaled_under_error_feedback():
+    rig, rule = Rig(), build("median", compressor={"name": "randk", "k": 1}, feedback="ef")
+    rounds = [vectors([1, 2, 3, 4])] + [vectors([0, 0, 0, 0])] * 40
+    assert sum(rig.aggregate(rule, each) for each in rounds).tolist() == [1, 2, 3, 4]
 
 
 def test_an_absent_worker_keeps_its_residual():
@@ -156,6 +163,10 @@ def test_feedback_costs_no_bytes(feedback):
         ({"name": "maxnorm_qsgd", "rounding": "nearest", "feedback": "diana"}, "needs an unbiased rule"),
         ({"name": "randk", "scaled": True, "feedback": "ef"}, "aggregator.scaled: .* would diverge"),
         ({"name": "global_randk", "scaled": True, "feedback": "ef21"}, "aggregator.scaled: .* would diverge"),
+        (
+            {"name": "median", "compressor": {"name": "randk", "scaled": True}, "feedback": "ef"},
+            "aggregator.compressor: .* would diverge",
+        ),
         ({"name": "median", "feedback": "ef21"}, "aggregator.feedback: .* median does not give"),
         ({"name": "qsgd", "feedback": {"name": "diana", "alpha": 2}}, "aggregator.feedback.alpha"),
     ],

@@ -89,6 +89,13 @@ def test_list_shows_every_plugin_with_its_options_and_paper():
         gradwire("list qsdg")
 
 
+def test_list_shows_where_the_recipes_and_sweeps_are():
+    *_, path = gradwire("list demo").strip().splitlines()
+    assert "[sweep]" in Path(path.strip()).read_text()
+    recipes = {entry["name"]: entry for entry in json.loads(gradwire("list recipes --json"))}
+    assert "demo" not in recipes and recipes["digits"]["summary"].startswith("Dense synchronous SGD")
+
+
 def test_the_tutorial_from_an_empty_file_to_a_comparison(capsys):
     Path("block_sign.py").write_text(block("python", "class BlockSign"))
     plugin = Compressor.build({"name": "block_sign.py:BlockSign", "block": 2})
@@ -120,6 +127,11 @@ def test_the_tutorials_aggregator_conforms_and_stays_silent():
     assert rig.aggregate(lazy, [torch.tensor([10.0]), torch.tensor([2.0])]).item() == 6
     assert rig.aggregate(lazy, [torch.tensor([11.0]), torch.tensor([8.0])]).item() == 9
     assert (rig.bytes_up, rig.logged) == (4, {"sent": 0.5})
+
+
+def test_the_built_in_classes_are_the_tables_plugins():
+    exec(block("python", "gradwire_algorithms"), names := {})
+    assert names["settings"].aggregator == Aggregator.build({"name": "powersgd", "rank": 4, "feedback": "ef"})
 
 
 def test_another_packages_plugins_are_listed_though_one_is_broken(tmp_path):

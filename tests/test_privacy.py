@@ -113,6 +113,7 @@ def test_a_second_aggregation_in_a_round_is_refused():
         ({"participation": {"over_selection": 1.5}}, "over_selection"),
         ({"algorithm": "scaffold"}, "without noise|further vectors"),
         ({"algorithm": "fedbuff"}, "takes updates as they arrive"),
+        ({"algorithm": "fedbuff", "cohort": 20, "sampling": "uniform"}, "displace another's"),
         ({"attack": "alie"}, "counts several times"),
         ({"diagnostics": True}, "without noise"),
         ({"aggregator": {"name": "dp", "delta": 1}}, "aggregator.delta"),

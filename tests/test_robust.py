@@ -18,7 +18,7 @@ ROBUST = {
     "krum": {"faulty": 2},
     "multi_krum": {"faulty": 2},
     "geometric_median": {},
-    "centered_clipping": {"radius": 1.0, "iterations": 5},
+    "centered_clipping": {"clip": 1.0, "iterations": 5},
 }
 every_rule = pytest.mark.parametrize("name", ROBUST)
 LINE = [[0], [1], [3], [7], [8], [8.5], [100]]
@@ -57,7 +57,7 @@ def test_a_worker_that_sends_zeros_cannot_hold_the_geometric_median_at_zero():
 
 
 def test_centered_clipping_starts_from_the_last_result():
-    rig, rule, updates = Rig(), build("centered_clipping", radius=5), vectors([30, 40], [3, 4], [0, -2])
+    rig, rule, updates = Rig(), build("centered_clipping", clip=5), vectors([30, 40], [3, 4], [0, -2])
     assert rig.aggregate(rule, updates).tolist() == [2, 2]
     assert rig.restarted().aggregate(rule, vectors([2, 102], [2, 2])).tolist() == [2, 4.5]
 
@@ -81,7 +81,7 @@ def byzfl():
         ({"name": "multi_krum", "faulty": 2}, "MultiKrum", {"f": 3}),
         ({"name": "geometric_median", "iterations": 20, "smoothing": 0.1}, "GeometricMedian", {"T": 20}),
         (
-            {"name": "centered_clipping", "radius": 7, "iterations": 2},
+            {"name": "centered_clipping", "clip": 7, "iterations": 2},
             "CenteredClipping",
             {"tau": 7.0, "L": 2},
         ),

@@ -14,15 +14,15 @@ from gradwire_algorithms.aggregators.robust import RobustRule, distances_to, wei
 
 @dataclass(frozen=True)
 class CenteredClipping(RobustRule):
-    """Pull each update to within `radius` of the centre, and move the centre to their mean."""
+    """Pull each update to within `clip` of the centre, and move the centre to their mean."""
 
-    radius: Positive = 100.0  # the paper's τ, in the update's units
+    clip: Positive = 100.0  # the paper's τ, in the update's units
     iterations: Count = 1
 
     def combine(self, group: Group, updates: list[Tensor]) -> Tensor:
         centre: Tensor = group.state.get("centre", torch.zeros_like(updates[0])).double()
         for _ in range(self.iterations):
-            pulls = (self.radius / distances_to(centre, updates)).clamp(max=1).nan_to_num(0.0)
+            pulls = (self.clip / distances_to(centre, updates)).clamp(max=1).nan_to_num(0.0)
             # centre + mean(pull · (update − centre)), with the terms collected
             centre = (weighted_sum(updates, pulls.tolist()) + (1 - pulls).sum() * centre) / len(updates)
         group.state["centre"] = centre.float()

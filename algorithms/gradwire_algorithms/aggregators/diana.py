@@ -45,9 +45,10 @@ class DIANA(Tracking):
             shift[worker].add_(sent, alpha=alpha)
 
         correction = self.differences(group, update, shift.__getitem__, layout, settle)
-        mean: Tensor = group.state["mean"] if "mean" in group.state else layout.zeros()
-        group.state["mean"] = mean.add(correction, alpha=alpha * share)
-        return mean + correction
+        mean = self.mean(group, layout)
+        estimate = mean + correction
+        mean.add_(correction, alpha=alpha * share)
+        return estimate
 
     def _alpha(self, layout: Layout) -> float:
         if self.alpha is None and isinstance(self.inner, RandK | GlobalRandK):

@@ -30,7 +30,4 @@ class EF21(Tracking):
                 echo(worker, estimate[worker])
 
         correction = self.differences(group, update, estimate.__getitem__, layout, settle)
-        if "mean" not in group.state:
-            group.state["mean"] = layout.zeros()
-        mean: Tensor = group.state["mean"]
-        return mean.add_(correction, alpha=share).clone()
+        return self.mean(group, layout).add_(correction, alpha=share).clone()

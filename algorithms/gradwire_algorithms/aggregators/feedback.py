@@ -1,6 +1,7 @@
 """What the feedback rules share."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ class Tracking(Feedback):
 
     That holds only if the inner rule's result is the weighted mean of what it echoes.
     """
+
+    def mean(self, group: Group, layout: Layout) -> Tensor:
+        """The server's weighted mean of the whole population's own vectors. It starts at zero."""
+        if "mean" not in group.state:
+            group.state["mean"] = layout.zeros()
+        mean: Tensor = group.state["mean"]
+        return mean
 
     def differences(
         self, group: Group, update: PerWorker[Tensor], own: PerWorker[Tensor], layout: Layout, settle: Echo
@@ -37,17 +45,24 @@ class Tracking(Feedback):
         return self.inner.aggregate(group.scope("inner"), difference, layout, echo)
 
 
-def contracting(inner: Aggregator) -> Aggregator:
+def contracting(rule: Aggregator) -> Aggregator:
     """The form of a rule whose error is below its input. Any other error would grow each time it is fed back."""
-    if isinstance(inner, RandK) and inner.scaled is None:
-        return replace(inner, scaled=False)
-    if isinstance(inner, RandK | GlobalRandK) and inner.scaled and (inner.ratio or 0) <= 0.5:
+    if isinstance(rule, RandK) and rule.scaled is None:
+        rule = replace(rule, scaled=False)
+    if isinstance(rule, RandK | GlobalRandK) and rule.scaled and (rule.ratio or 0) <= 0.5:
         raise ConfigError(
-            "makes the error larger than the update, so this feedback would diverge. "
-            'Set it to false, or use feedback = "diana".',
+            "scaling makes the error larger than the update, so feeding it back would diverge. "
+            "Set scaled = false.",
             "scaled",
         )
-    return inner
+    for key in ("compressor", "values"):
+        if isinstance(nested := getattr(rule, key, None), Aggregator):
+            try:
+                changed: dict[str, Any] = {key: contracting(nested)}
+            except ConfigError as error:
+                raise ConfigError(error.problem, key) from None
+            rule = rule if changed[key] is nested else replace(rule, **changed)
+    return rule
 
 
 def log_residual(group: Group, residual: Tensor) -> None:

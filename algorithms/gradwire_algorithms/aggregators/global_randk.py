@@ -41,10 +41,6 @@ class GlobalRandK(Aggregator):
     def unbiased(self) -> bool:  # type: ignore[override]
         return self.scaled and self.values.unbiased
 
-    @property
-    def magnitudes(self) -> tuple[float, float]:  # type: ignore[override]
-        return self.values.magnitudes
-
     def check(self) -> None:
         self.count(1)
         values = self.values
@@ -67,15 +63,14 @@ class GlobalRandK(Aggregator):
         indices = kernels.random_indices(layout.size, k, group.rng("entries"))
 
         def spread(values: Tensor) -> Tensor:
-            return layout.zeros().index_copy_(
-                0, indices, values * (layout.size / k) if self.scaled else values
-            )
+            if self.scaled:
+                values = values * (layout.size / k)
+            return layout.zeros().index_copy_(0, indices, values)
 
-        return spread(
-            self.values.aggregate(
-                group.scope("values"),
-                lambda worker: update(worker)[indices],
-                Layout.flat(k, layout.device),
-                (lambda worker, sent: echo(worker, spread(sent))) if echo else None,
-            )
+        mean = self.values.aggregate(
+            group.scope("values"),
+            lambda worker: update(worker)[indices],
+            Layout.flat(k, layout.device),
+            (lambda worker, sent: echo(worker, spread(sent))) if echo else None,
         )
+        return spread(mean)

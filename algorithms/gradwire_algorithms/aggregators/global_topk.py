@@ -59,9 +59,7 @@ class GlobalTopK(Aggregator):
         for pairs in tree:
             held.append(_up(group, pairs, held[-1]))
         # The root now has the result. It is paid for below, on its way down.
-        result: Payload = group.unmetered().gather(
-            lambda worker: held[-1](worker) if worker == ids[0] else ()
-        )[0]
+        result: Payload = group.unmetered().gather(lambda w: held[-1](w) if w == ids[0] else ())[0]
         indices, values = result
 
         arrived = group.run(lambda worker: torch.ones_like(indices, dtype=torch.bool))

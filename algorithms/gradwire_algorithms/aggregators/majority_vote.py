@@ -35,7 +35,7 @@ class MajorityVote(Aggregator):
     def aggregate(
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
-        group.total_weight()
+        group.total_weight()  # skips a round without votes
 
         def vote(worker: int) -> Packed:
             x = update(worker)

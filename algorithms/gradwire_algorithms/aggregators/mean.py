@@ -21,10 +21,16 @@ class Mean(Aggregator):
     def aggregate(
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
-        def send(worker: int) -> Tensor:
-            x = update(worker)
-            if echo:
-                echo(worker, x)
-            return x
+        return group.mean(echoed(update, echo))
 
-        return group.mean(send)
+
+def echoed(update: PerWorker[Tensor], echo: Echo | None) -> PerWorker[Tensor]:
+    """The message of a worker that sends its update as it is."""
+
+    def send(worker: int) -> Tensor:
+        x = update(worker)
+        if echo:
+            echo(worker, x)
+        return x
+
+    return send

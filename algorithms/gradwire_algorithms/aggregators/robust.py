@@ -26,6 +26,7 @@ from gradwire import (
     kernels,
 )
 from gradwire_algorithms.aggregators.feedback import Tracking
+from gradwire_algorithms.aggregators.mean import echoed
 
 _BLOCK = 1 << 18  # the entries worked on at a time, so that no second copy of all the updates is made
 
@@ -35,10 +36,6 @@ class RobustRule(Aggregator):
     """Combines the updates so that a minority of the workers cannot move the result far."""
 
     compressor: Compressor | None = field(default=None, kw_only=True)
-
-    @property
-    def magnitudes(self) -> tuple[float, float]:  # type: ignore[override]
-        return (self.compressor or Compressor).magnitudes
 
     @abstractmethod
     def combine(self, group: Group, updates: list[Tensor]) -> Tensor:
@@ -57,19 +54,12 @@ class RobustRule(Aggregator):
     def aggregate(
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
-        group.total_weight()
-
-        def send(worker: int) -> Tensor:
-            x = update(worker)
-            if echo:
-                echo(worker, x)
-            return x
-
+        group.total_weight()  # skips a round without weight
         if self.compressor:
             codec = Codec(self.compressor, group, layout)
             updates = list(map(codec, group.ids, group.gather(codec.sender(update, echo))))
         else:
-            updates = group.gather(send)
+            updates = group.gather(echoed(update, echo))
         return self.combine(group, [x for w, x in zip(group.ids, updates, strict=True) if group.weight(w)])
 
 

@@ -10,9 +10,9 @@ from gradwire_algorithms.attacks.omniscient import HonestMean, Omniscient
 
 @dataclass(frozen=True)
 class InnerProductManipulation(Omniscient):
-    """The faulty workers send the honest workers' mean times −epsilon."""
+    """The faulty workers send the honest workers' mean times −scale."""
 
-    epsilon: Positive = 0.1
+    scale: Positive = 0.1  # the paper's ε
 
     def forge(self, mean: HonestMean, honest: int, faulty: int) -> Tensor:
-        return -self.epsilon * mean(lambda x: x)
+        return -self.scale * mean(lambda x: x)

@@ -17,6 +17,5 @@ class LabelFlip(Attack):
                 "label_flip needs class labels, and this data set has float targets.", "attack.name"
             )
         inputs, labels = batch
-        return inputs, labels.where(
-            labels < 0, classes - 1 - labels
-        )  # a negative label marks an ignored position
+        ignored = labels < 0
+        return inputs, labels.where(ignored, classes - 1 - labels)

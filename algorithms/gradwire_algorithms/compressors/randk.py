@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Generator, Tensor
 
-from gradwire import Payload, kernels
+from gradwire import ConfigError, Payload, Settings, kernels
 from gradwire_algorithms.compressors.sparsifier import KSparsifier
 
 
@@ -20,6 +20,11 @@ class RandK(KSparsifier):
     @property
     def unbiased(self) -> bool:  # type: ignore[override]
         return self.scaled is not False and (self.values is None or self.values.unbiased)
+
+    def check_with(self, settings: Settings) -> None:
+        down = settings.downlink
+        if down and down.compressor is self and down.feedback == "ef" and self.scaled is not False:
+            raise ConfigError("must be false here, or the error that is fed back would diverge.", "scaled")
 
     def select(self, x: Tensor, rng: Generator) -> Tensor:
         return kernels.random_indices(len(x), self.count(len(x)), rng)

@@ -22,10 +22,6 @@ class Sparsifier(Compressor):
 
     values: Compressor | None = field(default=None, kw_only=True)  # default: float32, as they are
 
-    @property
-    def magnitudes(self) -> tuple[float, float]:  # type: ignore[override]
-        return (self.values or Compressor).magnitudes
-
     def check(self) -> None:
         if self.values and self.values.per_layer:
             raise ConfigError('the kept values have no layers. Set it beside "values".', "values.per_layer")

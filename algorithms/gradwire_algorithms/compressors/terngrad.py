@@ -1,7 +1,8 @@
 """TernGrad (Wen et al., 2017), with each worker's own scale.
 
-The paper's experiments go layer by layer and clip at 2.5 standard deviations: `per_layer = true, clip = 2.5`.
-The deviation is taken about zero here, so that a constant layer, or one of a single entry, is not wiped out.
+The paper's experiments go layer by layer and clip at 2.5 standard deviations: `per_layer = true` and
+`clip_deviations = 2.5`. The deviation is taken about zero here, so that a constant layer, or one of a single
+entry, is not wiped out.
 """
 
 import math
@@ -18,16 +19,16 @@ from gradwire_algorithms.compressors.quantizer import Quantizer
 class TernGrad(Quantizer):
     """Round each entry at random to zero, or to plus or minus the largest magnitude."""
 
-    clip: Positive | None = None  # first clip the entries at this many times their root mean square
+    clip_deviations: Positive | None = None  # first clip the entries at so many times their root mean square
 
     @property
     def unbiased(self) -> bool:  # type: ignore[override]
-        return self.clip is None
+        return self.clip_deviations is None
 
     def encode(self, x: Tensor, rng: Generator) -> Payload:
         scale = kernels.bucket_norms(x, "max")
-        if self.clip is not None and len(x):
-            scale = scale.minimum(kernels.bucket_norms(x, "l2") * (self.clip / math.sqrt(len(x))))
+        if self.clip_deviations is not None and len(x):
+            scale = scale.minimum(kernels.bucket_norms(x, "l2") * (self.clip_deviations / math.sqrt(len(x))))
         return scale, kernels.pack(kernels.quantize(x, scale, None, 1, rng), 2)
 
     def read(self, payload: Payload, size: int) -> kernels.Quantized:

@@ -160,9 +160,8 @@ class _Follower(fx.Interpreter):
         if (layer := self._layer(node)) is not None:
             return f'the {type(layer).__name__} "{node.target}"'
         callers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        return f"{getattr(node.target, '__name__', node.target)}()" + f' in "{"".join(callers[-1:])}"' * bool(
-            callers
-        )
+        call = f"{getattr(node.target, '__name__', node.target)}()"
+        return f'{call} in "{callers[-1]}"' if callers else call
 
 
 def _is_spatial(name: str, args: Any, options: dict[str, Any], rank: int) -> bool:

@@ -6,11 +6,11 @@ from torch import nn
 
 from gradwire import ConfigError, Simulation
 from gradwire_algorithms.evolution.slim import Slimming
-from gradwire_algorithms.evolution.split import Masks, Split
+from gradwire_algorithms.evolution.split import KnowledgeEvolution, Masks
 
 
 @dataclass(frozen=True, kw_only=True)
-class KELS(Split):
+class KELS(KnowledgeEvolution):
     """Keep the first `split_rate` of each layer's channels, and redraw the others between generations."""
 
     def check_model(self, sim: Simulation) -> None:

@@ -16,7 +16,7 @@ Convolution = nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True, kw_only=True)
-class Split(Evolution):
+class KnowledgeEvolution(Evolution):
     """Splits the weights of convolutions and linear layers, and the biases of convolutions."""
 
     split_rate: Fraction = 0.8

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from gradwire import Simulation
-from gradwire_algorithms.evolution.split import Convolution, Masks, Split, split_layers
+from gradwire_algorithms.evolution.split import Convolution, KnowledgeEvolution, Masks, split_layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class WELS(Split):
+class WELS(KnowledgeEvolution):
     """Keep each weight with chance `split_rate`, and redraw the others between generations."""
 
     def masks(self, sim: Simulation) -> Masks:

@@ -13,9 +13,7 @@ from gradwire_algorithms.planning.costs import Hardware, Problem, Split, Team
 from gradwire_algorithms.planning.search import TOLERANCE, Search
 
 EXACT_DEVICES, EXACT_OPERATORS = 8, 5000
-EXACT_SETS = (
-    1024  # more devices are solved exactly too, if so many are alike that no more sets of them differ
-)
+EXACT_SETS = 1024  # more devices are solved exactly too, if no more sets of them differ
 CLUSTERS = 512  # the default k, past those sizes
 _STATES = 4096  # in a search that cannot keep them all, over all depths
 _TRIALS = 30_000  # stages that the last refinement may try

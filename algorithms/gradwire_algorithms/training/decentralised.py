@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from gradwire import ConfigError, Group, PerWorker, Settings, Simulation
@@ -48,10 +47,8 @@ class Decentralised(LocalTraining):
 
         observer = group.unmetered()
         average = sim.model.weights.copy_(observer.mean(x))
-        sim.log(
-            "consensus_distance",
-            observer.mean(lambda worker: (x(worker) - average).double().square().sum()).sqrt(),
-        )
+        variance = observer.mean(lambda worker: (x(worker) - average).double().square().sum())
+        sim.log("consensus_distance", variance.sqrt())
 
     @abstractmethod
     def mix(
@@ -66,8 +63,9 @@ class Decentralised(LocalTraining):
 
 
 def plain_mean(vectors: Iterable[Tensor]) -> Tensor:
-    """Added in float64 and in the order given, as the collectives do."""
-    total, count = torch.zeros((), dtype=torch.float64), 0
-    for vector in vectors:
-        total, count = total.add_(vector) if count else vector.double(), count + 1
+    """Added in float64 and in the order given, as the collectives do. One is in memory at a time."""
+    others = iter(vectors)
+    total, count = next(others).double(), 1
+    for vector in others:
+        total, count = total.add_(vector), count + 1
     return total.div_(count).float()

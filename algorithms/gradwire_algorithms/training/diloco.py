@@ -1,4 +1,7 @@
-"""DiLoCo (Douillard et al., 2023): a preset of FedAvg with the paper's inner and outer optimizers."""
+"""DiLoCo (Douillard et al., 2023): a preset of FedAvg with the paper's inner and outer optimizers.
+
+AdamW has torch's defaults, and the rate has no warm-up unless `schedule` gives one.
+"""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -14,7 +17,7 @@ class DiLoCo(FedAvg):
     default_steps: ClassVar[int | None] = 500
 
     lr: Positive = 4e-4
-    local_optimizer: Optimizer = field(default_factory=lambda: Optimizer.build("adamw"))
+    optimizer: Optimizer = field(default_factory=lambda: Optimizer.build("adamw"))
     keep_optimizer: bool = True
     weighted: bool = False
     server_lr: Positive = 0.7

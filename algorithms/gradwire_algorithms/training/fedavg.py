@@ -31,7 +31,8 @@ class FedAvg(LocalTraining):
     def round(self, sim: Simulation) -> None:
         lr = self.rate(sim)
         group = sim.sample(self.weighted)
-        self.server_step(sim, sim.aggregate(group, self.train(sim, group, lr, self.correction(sim))))
+        update = self.train(sim, group, lr, self.correction(sim))
+        self.server_step(sim, sim.aggregate(group, update))
 
     def correction(self, sim: Simulation) -> Correction | None:
         """What changes each local gradient: nothing, here."""

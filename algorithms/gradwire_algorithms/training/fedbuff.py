@@ -2,7 +2,7 @@
 
 `cohort` workers train at any moment. When one reports, an idle worker starts from the server's current
 model; one whose update is waiting in the buffer is not idle. Arrivals follow the planned times of the
-modelled clock, so they are the same on any machine.
+modelled clock, so they are the same on any machine. A worker's steps take the rate of the round that they end in.
 """
 
 import heapq
@@ -31,6 +31,11 @@ class FedBuff(FedAvg):
         if settings.participation != type(settings.participation)() or settings.sampling != "uniform":
             raise ConfigError(
                 "fedbuff takes updates as they arrive: leave out participation and sampling.", "name"
+            )
+        if settings.private:
+            raise ConfigError(
+                "fedbuff lets one worker's update displace another's, which voids the privacy guarantee.",
+                "name",
             )
         if settings.downlink:
             raise ConfigError(

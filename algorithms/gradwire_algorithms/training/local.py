@@ -1,55 +1,32 @@
-"""What the algorithms with local steps share: how many steps a worker takes, and with which optimizer."""
+"""What the algorithms with local steps share: how many steps a worker takes, and the update that they make."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from gradwire import (
-    Algorithm,
-    BelowOne,
-    ConfigError,
-    Correction,
-    Count,
-    Footprint,
-    Group,
-    NonNegative,
-    Optimizer,
-    PerWorker,
-    PlainSGD,
-    Positive,
-    Schedule,
-    Simulation,
-)
-from gradwire_algorithms.training.schedules import Constant, Scaling, scale
+from gradwire import ConfigError, Correction, Count, Footprint, Group, PerWorker, PlainSGD, Simulation
+from gradwire_algorithms.training.descent import Descent
 
 
 @dataclass(frozen=True, kw_only=True)
-class LocalTraining(Algorithm):
+class LocalTraining(Descent):
     """Workers train on their own for a while. Options without the prefix `server_` are the workers'."""
 
     sends: ClassVar[Literal["gradients", "steps"]] = "steps"
     default_steps: ClassVar[int | None] = None  # if neither length is given; None is one epoch
 
-    lr: Positive = 0.1
-    scale_lr: Scaling = False
     local_steps: Count | None = None
     local_epochs: Count | None = None
-    momentum: BelowOne = 0.0
-    nesterov: bool = False
-    weight_decay: NonNegative = 0.0
-    local_optimizer: Optimizer = field(default_factory=PlainSGD)
     keep_optimizer: bool = False  # whether a worker keeps its optimizer's state from round to round
-    schedule: Schedule = field(default_factory=Constant)
 
     def check(self) -> None:
         if self.local_steps and self.local_epochs:
             raise ConfigError('cannot be given together with "local_epochs". Leave one out.', "local_steps")
-        _ = self.worker_optimizer
+        super().check()
 
     def footprint(self) -> Footprint:
-        optimizer = self.worker_optimizer
+        optimizer = self.whole_optimizer
         moments = bool(optimizer.momentum) if isinstance(optimizer, PlainSGD) else 2
         return Footprint(kept=self.keep_optimizer * moments)
 
@@ -57,12 +34,6 @@ class LocalTraining(Algorithm):
         if self.local_epochs:
             return self.local_epochs * batches
         return self.local_steps or self.default_steps or batches
-
-    def rate(self, sim: Simulation) -> float:
-        """The workers' learning rate in this round, which goes into the log."""
-        lr = self.lr * scale(self.scale_lr, sim) * self.schedule(sim)
-        sim.log("lr", lr)
-        return lr
 
     def train(
         self,
@@ -77,12 +48,5 @@ class LocalTraining(Algorithm):
         if self.keep_optimizer:
             state = group.local("optimizer", dict[str, Any]).__getitem__
         return sim.local_updates(
-            group, lr, optimizer=self.worker_optimizer, state=state, correction=correction, at=at
-        )
-
-    @cached_property
-    def worker_optimizer(self) -> Optimizer:
-        """`local_optimizer`, with the momentum and the weight decay."""
-        return self.local_optimizer.given(
-            momentum=self.momentum, nesterov=self.nesterov, weight_decay=self.weight_decay
+            group, lr, optimizer=self.whole_optimizer, state=state, correction=correction, at=at
         )

@@ -23,10 +23,10 @@ class Scaffold(FedAvg):
 
     def check(self) -> None:
         super().check()
-        if not isinstance(self.worker_optimizer, PlainSGD) or self.worker_optimizer.momentum:
+        if not isinstance(self.whole_optimizer, PlainSGD) or self.whole_optimizer.momentum:
             raise ConfigError(
                 "scaffold reads a worker's mean gradient off its steps, so they must be plain SGD without momentum.",
-                "momentum" if self.momentum else "local_optimizer",
+                "momentum" if self.momentum else "optimizer",
             )
 
     def check_with(self, settings: Settings) -> None:

@@ -2,17 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
-from gradwire import BelowOne, ConfigError, Fraction, Positive, Schedule, Simulation
-
-Scaling = bool | Literal["linear", "sqrt"]
-
-
-def scale(scaling: Scaling, sim: Simulation) -> float:
-    """The workers of a round, for the linear scaling rule (Goyal et al., 2017), or their square root."""
-    workers = sim.settings.cohort_size
-    return math.sqrt(workers) if scaling == "sqrt" else workers if scaling else 1
+from gradwire import BelowOne, ConfigError, Fraction, Positive, Schedule
 
 
 @dataclass(frozen=True)
@@ -58,19 +49,13 @@ class OneCycle(Schedule):
     peak_at: BelowOne = 0.3  # as a share of the run
     initial: Fraction = 0.04  # the first and the last factor
     final: BelowOne = 4e-6
-    shape: Literal["cosine", "linear"] = "cosine"
 
     def factor(self, step: int, length: int) -> float:
-        between = _cosine if self.shape == "cosine" else _linear
         peak = max(self.peak_at * length - 1, 0)
         if step < peak:
-            return between(self.initial, 1.0, step / peak)
-        return between(1.0, self.final, (step - peak) / (length - 1 - peak)) if step > peak else 1.0
+            return _cosine(self.initial, 1.0, step / peak)
+        return _cosine(1.0, self.final, (step - peak) / (length - 1 - peak)) if step > peak else 1.0
 
 
 def _cosine(start: float, end: float, share: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
-
-
-def _linear(start: float, end: float, share: float) -> float:
-    return start + (end - start) * share

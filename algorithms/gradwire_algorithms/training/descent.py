@@ -1,0 +1,54 @@
+"""What the algorithms share: a learning rate, its schedule, and an optimizer that steps along gradients."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from gradwire import (
+    Algorithm,
+    BelowOne,
+    ConfigError,
+    NonNegative,
+    Optimizer,
+    PlainSGD,
+    Positive,
+    Schedule,
+    Simulation,
+)
+from gradwire_algorithms.training.schedules import Constant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descent(Algorithm):
+    """These options are for whoever steps along the batches' gradients: the server in `sgd`, else the workers."""
+
+    lr: Positive = 0.1
+    scale_lr: bool | Literal["sqrt"] = False  # by the workers of a round (Goyal et al., 2017), or their root
+    momentum: BelowOne = 0.0
+    nesterov: bool = False
+    weight_decay: NonNegative | None = None  # default: the optimizer's own
+    optimizer: Optimizer = field(default_factory=PlainSGD)
+    schedule: Schedule = field(default_factory=Constant)
+
+    def check(self) -> None:
+        _ = self.whole_optimizer
+
+    def rate(self, sim: Simulation) -> float:
+        """This round's learning rate, which goes into the log."""
+        workers = sim.settings.cohort_size if self.scale_lr else 1
+        lr = self.lr * (math.sqrt(workers) if self.scale_lr == "sqrt" else workers) * self.schedule(sim)
+        sim.log("lr", lr)
+        return lr
+
+    @cached_property
+    def whole_optimizer(self) -> Optimizer:
+        """`optimizer`, with the momentum and the weight decay."""
+        optimizer = self.optimizer.given(
+            momentum=self.momentum, nesterov=self.nesterov, weight_decay=self.weight_decay
+        )
+        if self.weight_decay == 0:  # `given` leaves out zeros, but AdamW decays unless it is told not to
+            with suppress(ConfigError):  # an optimizer without that option
+                return Optimizer.build({"weight_decay": 0.0} | optimizer.table())
+        return optimizer
