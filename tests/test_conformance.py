@@ -6,8 +6,9 @@ import torch
 
 import faulty_plugins
 from gradwire import ConfigError, registry
-from gradwire.testing import check, examine
+from gradwire.testing import check
 from gradwire.testing.bias import DRAWS, bias
+from gradwire.testing.conformance import examine
 
 BUILT_IN = [
     *(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradwire import ConfigError, DataError, Settings, Simulation
-from gradwire.data import Source
+from gradwire.data import Arrays, Source
 from gradwire.transfer.freezing import freeze
 from gradwire_experiments import load_config
 
@@ -175,3 +175,28 @@ def test_an_argument_that_is_a_path_is_relative_to_the_config_file(tmp_path):
     (tmp_path / "mine.py").write_text("from pathlib import Path\ndef load(images: Path, title): ...")
     (tmp_path / "run.toml").write_text('data = { name = "mine.py:load", images = "a", title = "b" }')
     assert load_config(tmp_path / "run.toml").data.arguments == {"images": tmp_path / "a", "title": "b"}
+
+
+PLUGINS = """
+import numpy as np
+from gradwire.data import Arrays, Data, Partition, Shards, Source
+
+class Five(Source):
+    def read(self):
+        split = Arrays(np.eye(5, dtype=np.float32), np.array([0, 1, 1, 0, 1]))
+        return Data(split, split, 2, (5,))
+
+class ByLabel(Partition):
+    def split(self, data, workers, rng):
+        return Shards.from_owners(data.train.labels, workers)
+"""
+
+
+def test_a_data_set_and_a_partition_need_only_the_public_names(tmp_path):
+    (file := tmp_path / "mine.py").write_text(PLUGINS)
+    source = Source.build({"name": f"{file}:Five", "partition": f"{file}:ByLabel"})
+    sim = Simulation("logreg", source.load(), Settings(workers=2), partition=source.partition)
+    assert [sim.shards[worker].tolist() for worker in (0, 1)] == [[0, 3], [1, 2, 4]]
+    assert sim.step()["train"]["examples"] == [5]
+    with pytest.raises(DataError, match="5 inputs, but 4 labels"):
+        Arrays(np.eye(5), np.arange(4))

@@ -16,10 +16,11 @@ from evolution_cases import CASES, SMALL
 from gradwire import ConfigError, Simulation, read_log, resize
 from gradwire.models import Model
 from gradwire.storage.log_writer import LogWriter
+from gradwire.testing.folders import differences
 from gradwire_experiments import load_config, load_runs, run, summary
 from launching import Job
 from report_logs import command, write
-from training_cases import differences, local
+from training_cases import local
 
 
 def simulation(*changes, model=None, **tables):

@@ -91,7 +91,7 @@ def test_a_users_function_gets_the_keys_and_what_it_asks_about_the_data(tmp_path
 @pytest.mark.parametrize(
     ("table", "shape", "classes", "message"),
     [
-        ("resnet81", CIFAR, 10, 'Did you mean "resnet18"'),
+        ("resnte20", CIFAR, 10, 'Did you mean "resnet20"'),
         ({"name": "resnet20", "nrom": "group"}, CIFAR, 10, 'Did you mean "norm"'),
         ({"name": "resnet20", "norm": "layer"}, CIFAR, 10, "norm: cannot be 'layer'"),
         ({"name": "cnn", "num_classes": 5}, CIFAR, 10, "the data has 10 classes"),

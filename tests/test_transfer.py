@@ -11,6 +11,7 @@ from torch import nn
 import transfer_cases
 from gradwire import ConfigError, Diverged, Settings, Simulation, read_log
 from gradwire.models import Model
+from gradwire.testing.folders import differences
 from gradwire.transfer import backbone
 from gradwire.transfer.freezing import freeze
 from gradwire_experiments import estimate, load_config, run
@@ -18,7 +19,6 @@ from gradwire_experiments.job import prepare
 from gradwire_experiments.summary import summarise
 from gradwire_experiments.timing.logged import LoggedRun
 from launching import Job
-from training_cases import differences
 from transfer_cases import BASE, CASES, FROZEN, config
 
 # `cnn` with BatchNorm on 2×6×6 inputs, and a head of 128 → 8 → 3 with BatchNorm.
@@ -43,6 +43,7 @@ def alone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:model.unfreeze_after")
 def test_two_ranks_and_resumes_around_the_unfreezing_give_the_same_bits(alone, tmp_path):
     unfrozen = {case: read_log(alone / case).model.get("frozen_rounds") for case in CASES}
     assert unfrozen == {
@@ -170,6 +171,13 @@ def test_the_privacy_spent_goes_on_adding_up_while_dgcs_warmup_restarts(changes)
     assert column("epsilon", "dp")[0] == pytest.approx([each.get_epsilon(1e-5) for each in spent])
 
 
+def test_a_run_that_ends_before_the_unfreezing_says_so(recwarn):
+    prepare(load_config(config("unfrozen", rounds=4)))
+    assert not [each for each in recwarn if "unfreeze_after" in str(each.message)]
+    with pytest.warns(UserWarning, match="after round 3, and the run ends with round 3"):
+        prepare(load_config(config("unfrozen", rounds=3)))
+
+
 def test_a_head_with_batchnorm_trains_on_a_lone_last_example():
     sim = prepare(load_config(config("frozen", batch_size=9)))
     assert [sim.step()["train"]["examples"] for _ in range(2)] == [[36], [4]]
@@ -200,7 +208,7 @@ def test_a_run_that_diverges_leaves_its_best_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "scaling", "factor"), [("sgd", True, 3), ("sgd", "sqrt", math.sqrt(3)), ("fedavg", "linear", 3)]
+    ("name", "scaling", "factor"), [("sgd", True, 3), ("sgd", "sqrt", math.sqrt(3)), ("fedavg", True, 3)]
 )
 def test_the_rate_is_scaled_by_the_workers_of_a_round(name, scaling, factor):
     def weights(**options):
@@ -225,7 +233,7 @@ def test_the_rate_is_scaled_by_the_workers_of_a_round(name, scaling, factor):
             "together with",
         ),
         (
-            ["model.unfreeze_after=9", "model.head=linear", "aggregator.name=dp", "sampling=poisson"],
+            ["model.unfreeze_after=1", "model.head=linear", "aggregator.name=dp", "sampling=poisson"],
             "void the",
         ),
         (["model.head={name=linear, dropout=0.1}"], "model.head.dropout: a linear head has no such option"),

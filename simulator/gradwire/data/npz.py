@@ -73,7 +73,7 @@ class Npz(Source):
         return arrays | {"x_train": x_train, "x_test": x_test}
 
 
-def _read_arrays(file: Path) -> dict[str, Array]:
+def _read_arrays(file: Path) -> Named:
     where = str(file)
     try:
         with zipfile.ZipFile(file) as archive:
@@ -105,7 +105,7 @@ def _read_arrays(file: Path) -> dict[str, Array]:
         ) from None
 
 
-def _check_sizes(arrays: dict[str, Array], file: Path) -> None:
+def _check_sizes(arrays: Named, file: Path) -> None:
     for key, array in arrays.items():
         if not (array.ndim and array.size):
             raise DataError(f"{file}: {key} has shape {array.shape}, so it holds no examples.")
@@ -140,7 +140,7 @@ def _inputs(values: Array, where: str) -> Array:
     )
 
 
-def _clients(arrays: dict[str, Array], file: Path) -> tuple[Array | None, Array | None]:
+def _clients(arrays: Named, file: Path) -> tuple[Array | None, Array | None]:
     """Both splits' clients, numbered from 0: first those that train, then those that are only tested."""
     train, test = (_ids(arrays[key], f"{file}: {key}") if key in arrays else None for key in _CLIENTS)
     if train is None:

@@ -12,14 +12,17 @@ from torch import Tensor
 from gradwire.data.augmentation import crop_and_flip
 from gradwire.data.examples import Array, Batch, Examples, spread
 from gradwire.data.normalisation import Normalisation
+from gradwire.errors import DataError
 
 _SAMPLE_BYTES = 2**21
 
 
 class Arrays(Examples):
-    """Inputs of any shape, used as they are. Images are NCHW."""
+    """A split in numpy arrays, used as they are: float32 inputs (images are NCHW) and int64 labels."""
 
     def __init__(self, inputs: Array, labels: Array) -> None:
+        if len(inputs) != len(labels):
+            raise DataError(f"there are {len(inputs):,} inputs, but {len(labels):,} labels.")
         super().__init__(labels)
         self.inputs = torch.from_numpy(inputs)
 

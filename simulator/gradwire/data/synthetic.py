@@ -14,10 +14,11 @@ from gradwire.data.resident import Arrays
 from gradwire.data.source import Pixels, Source
 from gradwire.errors import ConfigError
 from gradwire.objective import IGNORED
-from gradwire.options import Count, Fraction, NonNegative
+from gradwire.options import Count, NonNegative
 from gradwire.randomness import numpy_rng
 
 _MASK = 1  # the token that hides another. Token 0 is left for padding, as in BERT
+_MASKED = 0.15  # the share of each sequence that is hidden, and is to be predicted
 _TOPIC = 4  # tokens in a topic
 
 
@@ -64,14 +65,13 @@ class Tokens(Source):
     test_examples: Count = 512
     length: Annotated[int, Ge(2)] = 32
     vocabulary: Annotated[int, Ge(2 + 2 * _TOPIC), Le(100_000_000)] = 128
-    masked: Fraction = 0.15  # the share of each sequence that is hidden, and is to be predicted
 
     def files(self) -> list[Path]:
         return []
 
     def read(self) -> Data:
         _check_memory(32 * self.length * (self.examples + self.test_examples))
-        hidden = max(1, round(self.masked * self.length))
+        hidden = max(1, round(_MASKED * self.length))
 
         def draw(split: str, count: int) -> Arrays:
             rng = numpy_rng("tokens", split)

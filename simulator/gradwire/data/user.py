@@ -189,9 +189,9 @@ def _stated_classes(dataset: Any) -> int | None:
     if type(dataset) is Subset:
         return _stated_classes(dataset.dataset)
     classes = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    return (
-        classes if isinstance(classes, int) else len(classes) if isinstance(classes, list | tuple) else None
-    )
+    if isinstance(classes, list | tuple):
+        return len(classes)
+    return classes if isinstance(classes, int) else None
 
 
 def _numbers(value: Any) -> Array:
@@ -201,8 +201,6 @@ def _numbers(value: Any) -> Array:
 def _describe(value: Any) -> str:
     if isinstance(value, tuple | list | Mapping):
         return f"a {type(value).__name__} of {len(value)}"
-    return (
-        f"a {value.dtype} tensor"
-        if isinstance(value, Tensor)
-        else f"an object of type {type(value).__name__}"
-    )
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor"
+    return f"an object of type {type(value).__name__}"

@@ -32,8 +32,6 @@ def swin(
     width: Width = 96,
     heads: Count | None = None,
     patch: Count = 4,
-    window: Count = 7,
-    stochastic_depth: BelowOne = 0.2,
 ) -> nn.Module:
     """A Swin transformer of any size, by default Swin-T (Liu et al., 2021). `depth` is the third stage's."""
     from torchvision.models import SwinTransformer
@@ -45,8 +43,8 @@ def swin(
         embed_dim=width,
         depths=[2, 2, depth, 2],
         num_heads=[heads * 2**stage for stage in range(4)],
-        window_size=[window, window],
-        stochastic_depth_prob=stochastic_depth,
+        window_size=[7, 7],
+        stochastic_depth_prob=0.2,
         num_classes=num_classes,
     )
     return model

@@ -18,12 +18,7 @@ Width = Annotated[Count, Le(1_000_000)]
 
 def norm_layer(norm: Norm, channels: int) -> nn.Module:
     """BatchNorm, or GroupNorm with two groups, as is usual in federated learning (Hsieh et al., 2020)."""
-    match norm:
-        case "batch":
-            return nn.BatchNorm2d(channels)
-        case "group":
-            return nn.GroupNorm(2, channels)
-    raise ConfigError(f'must be "batch" or "group", not {norm!r}.', "norm")
+    return nn.BatchNorm2d(channels) if norm == "batch" else nn.GroupNorm(2, channels)
 
 
 def image_shape(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int, int]:

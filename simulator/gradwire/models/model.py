@@ -45,10 +45,8 @@ class Model(Options):
         if key and isinstance(table[key], str | os.PathLike) and str(table[key]).lower() != "none":
             source = weights.resolve(table[key] if isinstance(table[key], str) else str(table[key]))
             implied = {} if registry.match("name", table) else cls._implied_by(source)
-            table = {k: v for k, v in implied.items() if not registry.match(k, table)} | {
-                **table,
-                key: source,
-            }
+            unset = {option: value for option, value in implied.items() if not registry.match(option, table)}
+            table = {**unset, **table, key: source}
         return super().from_keys(table, subject)
 
     @classmethod

@@ -13,38 +13,28 @@ from torch.nn import functional as F
 from gradwire.models.layers import Classes, Norm, Shape, image_shape, norm_layer
 
 
-def resnet8(
-    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
-) -> nn.Sequential:
+def resnet8(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch") -> nn.Module:
     """ResNet-20 with one block in each stage in place of three."""
-    channels, _, _ = image_shape("resnet8", input_shape)
     block = partial(BasicBlock, project=False)
-    return _resnet(channels, 16, block, (16, 32, 64), (1, 1, 1), num_classes, norm)
+    return _resnet("resnet8", input_shape, 16, block, (16, 32, 64), (1, 1, 1), num_classes, norm)
 
 
-def resnet20(
-    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
-) -> nn.Sequential:
+def resnet20(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch") -> nn.Module:
     """ResNet-20, with shortcuts that have no parameters."""
-    channels, _, _ = image_shape("resnet20", input_shape)
     block = partial(BasicBlock, project=False)
-    return _resnet(channels, 16, block, (16, 32, 64), (3, 3, 3), num_classes, norm)
+    return _resnet("resnet20", input_shape, 16, block, (16, 32, 64), (3, 3, 3), num_classes, norm)
 
 
-def resnet18(
-    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
-) -> nn.Sequential:
+def resnet18(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch") -> nn.Module:
     """ResNet-18, with a 3×3 stem and no max-pool."""
-    channels, _, _ = image_shape("resnet18", input_shape)
-    return _resnet(channels, 64, BasicBlock, (64, 128, 256, 512), (2, 2, 2, 2), num_classes, norm)
+    widths = (64, 128, 256, 512)
+    return _resnet("resnet18", input_shape, 64, BasicBlock, widths, (2, 2, 2, 2), num_classes, norm)
 
 
-def resnet50(
-    input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch"
-) -> nn.Sequential:
+def resnet50(input_shape: Shape = (3, 32, 32), num_classes: Classes = 10, norm: Norm = "batch") -> nn.Module:
     """ResNet-50, with a 3×3 stem and no max-pool."""
-    channels, _, _ = image_shape("resnet50", input_shape)
-    return _resnet(channels, 64, Bottleneck, (256, 512, 1024, 2048), (3, 4, 6, 3), num_classes, norm)
+    widths = (256, 512, 1024, 2048)
+    return _resnet("resnet50", input_shape, 64, Bottleneck, widths, (3, 4, 6, 3), num_classes, norm)
 
 
 class BasicBlock(nn.Module):
@@ -102,7 +92,8 @@ def _shortcut(inputs: int, outputs: int, stride: int, norm: Norm, project: bool)
 
 
 def _resnet(
-    channels: int,
+    name: str,
+    input_shape: Shape,
     stem: int,
     block: Callable[[int, int, int, Norm], nn.Module],
     widths: Sequence[int],
@@ -110,6 +101,7 @@ def _resnet(
     classes: int,
     norm: Norm,
 ) -> nn.Sequential:
+    channels, _, _ = image_shape(name, input_shape)
     layers = OrderedDict(conv1=_conv(channels, stem, 3), bn1=norm_layer(norm, stem), relu=nn.ReLU())
     inputs = stem
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True), start=1):

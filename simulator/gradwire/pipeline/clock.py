@@ -14,7 +14,11 @@ Pair = tuple[float, float]  # forward and backward
 
 
 def replay(
-    schedule: Schedule, sizes: Sequence[int], work: Sequence[Pair], travel: Sequence[Pair], latency: float
+    schedule: Schedule,
+    sizes: Sequence[int],
+    work: Sequence[Pair],
+    travel: Sequence[Pair],
+    latency_seconds: float,
 ) -> list[float]:
     """When each stage ends a batch. Its `work` and each boundary's `travel` are in seconds per example.
 
@@ -34,9 +38,8 @@ def replay(
                     if 0 <= (link := stage - back) < stages - 1:
                         seconds = size * travel[link][back]
                         links[link][back] = max(links[link][back], free[stage]) + seconds
-                        arrival = (
-                            links[link][back] + latency if seconds or not back else 0.0
-                        )  # nothing to wait for
+                        awaited = seconds or not back  # a frozen stage gets no gradient
+                        arrival = links[link][back] + latency_seconds if awaited else 0.0
                         arrivals[stage + 1 - 2 * back, back, number] = arrival
     return free
 

@@ -30,9 +30,7 @@ class Pipeline(Options):
 
     @classmethod
     def build(cls, value: Any) -> Self:
-        """A path alone is a saved plan, and a number alone is the stages."""
-        if isinstance(value, int) and not isinstance(value, bool):
-            return super().build({"stages": value})
+        """A path alone is a saved plan."""
         if isinstance(value, Path) or (isinstance(value, str) and Path(value).suffix):
             return super().build({"plan": value})
         return super().build(value)

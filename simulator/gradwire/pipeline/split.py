@@ -17,13 +17,12 @@ from gradwire.flat import evaluating
 from gradwire.layout import Layout
 from gradwire.pipeline.cutting import Cutter, Piece
 from gradwire.pipeline.graph import Work
-from gradwire.pipeline.profiling import profile
+from gradwire.pipeline.profiling import META, profile
 from gradwire.pipeline.tracing import Traced, trace
 from gradwire.randomness import keyed_torch
 from gradwire.timing.profile import ModelProfile
 
 FLOPS = ("forward_flops", "backward_flops")
-_META = torch.device("meta")
 _LONE_EXAMPLE = (
     "has a BatchNorm layer that cannot train on a micro-batch of one example, such as in an epoch's last "
     "batch. Use fewer microbatches, or a batch_size that leaves at least two examples for each."
@@ -52,13 +51,13 @@ class Split:
         for parameter in model.parameters():
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         self._cutters: dict[tuple[int, bool], Cutter] = {}
-        self._layout = torch.channels_last if inputs.dim() == 4 else torch.contiguous_format
+        self._memory_format = torch.channels_last if inputs.dim() == 4 else torch.contiguous_format
         try:
             self.traced = self._cutter(len(inputs), training=True).traced
         except ConfigError:
-            if self._layout == torch.contiguous_format:
+            if self._memory_format == torch.contiguous_format:
                 raise
-            self._layout = torch.contiguous_format  # slower, but `x.view` needs it
+            self._memory_format = torch.contiguous_format  # slower, but `x.view` needs it
             self.traced = self._cutter(len(inputs), training=True).traced
         self._places: list[int] = []
 
@@ -139,7 +138,7 @@ class Split:
         with suppress(ConfigError):  # shapes that depend on the data leave the FLOPs unknown
             works = profile(self.traced).operators
         for stage, (start, end) in enumerate(pairwise([0, *self._places, len(operators)])):
-            piece = self.piece(stage, len(self.inputs), True, _META)
+            piece = self.piece(stage, len(self.inputs), True, META)
             own = [parameter for name, parameter in parameters.items() if self.owners[name] == stage]
             entries.append(
                 {
@@ -149,8 +148,7 @@ class Split:
                     "operators": end - start,
                     "parameters": sum(each.numel() for each in own),
                     "trainable_parameters": sum(each.numel() for each in own if each.requires_grad),
-                    "forward_flops": sum(work.forward_flops for work in works[start:end]),
-                    "backward_flops": sum(work.backward_flops for work in works[start:end]),
+                    **{key: sum(getattr(work, key) for work in works[start:end]) for key in FLOPS},
                     "sent_bytes": sum(each.nbytes for each in piece.sent) * (stage < len(self._places)),
                 }
             )
@@ -180,7 +178,9 @@ class Split:
 
     def _cutter(self, examples: int, training: bool) -> Cutter:
         if (examples, training) not in self._cutters:
-            inputs = self.inputs[:1].repeat_interleave(examples, 0).contiguous(memory_format=self._layout)
+            inputs = (
+                self.inputs[:1].repeat_interleave(examples, 0).contiguous(memory_format=self._memory_format)
+            )
             with nullcontext() if training else evaluating(self.skeleton), self.autocast(torch.device("cpu")):
                 try:
                     self._cutters[examples, training] = Cutter(trace(self.skeleton, inputs), self.names)

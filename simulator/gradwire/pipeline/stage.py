@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from gradwire import wire
-from gradwire.data import Batch, Data, Examples
+from gradwire.data.examples import Batch, Data, Examples
 from gradwire.data.functions import borrowed_globals
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
@@ -91,9 +91,9 @@ class StageDispatcher(Dispatcher):
         waited = now() - start - (self._computed_seconds() - before)
         self.timer.add("pipeline.wait", waited)
         self.timer.add("simulate", waited)  # so that it is not taken for the time of encoding
-        metrics = reports[-1][0] | (
-            {} if all(finite for _, finite in reports) else {self.loss_name: math.nan}
-        )
+        metrics = reports[-1][0]
+        if not all(finite for _, finite in reports):
+            metrics = metrics | {self.loss_name: math.nan}
         self.reported = list(metrics)
         return metrics[self.loss_name], self.flat.gradients, metrics
 

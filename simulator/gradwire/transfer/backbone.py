@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor, nn
 
+from gradwire.data.checks import warn
 from gradwire.data.examples import spread
 from gradwire.devices import tuned
 from gradwire.errors import ConfigError
@@ -48,6 +49,11 @@ class Backbone:
                 other = "personal" if sim.settings.personal else "evolution"
                 raise ConfigError(f'cannot be given together with "{other}".', "model.unfreeze_after")
             self.last_round = rounds = max(math.ceil(round(unfreeze_after * sim.rounds_per_epoch, 6)), 1)
+            if rounds >= sim.rounds:
+                warn(
+                    f"model.unfreeze_after: falls after round {rounds:,}, and the run ends with round "
+                    f"{sim.rounds:,}. The backbone stays frozen unless the run is extended."
+                )
             self._set(frozen=False)
             whole = profile_model(self._module, sim.model.layout, inputs)
             self.profile = replace(whole, frozen=self.profile, frozen_rounds=rounds)

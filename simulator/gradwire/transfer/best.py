@@ -21,11 +21,8 @@ def consider(
     """
     state = server_state.setdefault(SCOPE, {})
     prefix = "validation_" if "validation_examples" in evaluation else ""
-    accuracy, loss = (
-        evaluation.get(f"{prefix}top1_accuracy", [0.0]),
-        evaluation[prefix + dispatcher.loss_name],
-    )
-    score = [float(accuracy[0]), -float(loss[0])]
+    accuracy = evaluation.get(f"{prefix}top1_accuracy", [0.0])[0]
+    score = [float(accuracy), -float(evaluation[prefix + dispatcher.loss_name][0])]
     if not all(map(math.isfinite, score)) or (state and score <= state["score"]):
         return {}
     state.update(score=score, model=dispatcher.state_dict())

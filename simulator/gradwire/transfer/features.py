@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradwire.data import Data, Examples
+from gradwire.data.examples import Data, Examples
 from gradwire.data.functions import borrowed_globals
 from gradwire.data.resident import Arrays
 from gradwire.dispatcher import Dispatcher
