@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire import ConfigError, DDPHook, registry
+from gradwire import DDPHook, GradwireError, registry
 
 STEPS = 4
 WITH_STATE = {"name": "topk", "ratio": 0.2, "feedback": "ef"}
@@ -88,11 +88,12 @@ def refusals():
     dist.all_gather_object(states, hook.state_dict())
     for attempt in (
         lambda: hook.load_state_dict(states[dist.get_rank() - 1]),
+        lambda: hook.load_state_dict({"format_version": 2}),
         lambda: DDPHook(model, {"name": "topk", "feedback": "diana"}),
     ):
         try:
             attempt()
-        except ConfigError as error:
+        except GradwireError as error:
             messages.append(str(error))
     return messages
 

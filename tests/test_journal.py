@@ -3,13 +3,18 @@
 import io
 import math
 
+import h5py
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
-from gradwire import StorageError, read_log
+from gradwire import Settings, Simulation, StorageError, read_log
+from gradwire.data import Source
 from gradwire.storage import blobs, journal
+from gradwire.storage.checkpoints import Checkpoints
 from gradwire.storage.log_writer import LogWriter
 
 values = st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
@@ -53,15 +58,44 @@ def test_readers_see_the_rows_that_only_the_journal_has(tmp_path):
     assert list(read_log(tmp_path).tables["train"]["round"]) == [1, 2, 3]
 
 
-def test_a_later_format_is_refused_by_its_version(tmp_path):
-    (tmp_path / "journal.log").write_bytes(journal.encode({"attributes": {"format_version": 2}}))
-    with pytest.raises(StorageError, match="format version 2"):
-        read_log(tmp_path)
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["journal.log", "metrics.h5"])
+def test_a_log_of_a_later_format_is_refused_and_left_alone(name, tmp_path):
+    log = LogWriter(tmp_path)
+    log.begin({}, status="running")
+    log.publish()
+    log.close()
+    if name == "metrics.h5":
+        with h5py.File(tmp_path / name, "r+") as file:
+            file.attrs["format_version"] = 2
+    else:
+        with (tmp_path / name).open("ab") as file:
+            file.write(journal.encode({"attributes": {"format_version": 2}, "rows": ["in another form"]}))
+    before = contents(tmp_path)
+    for opening in (read_log, LogWriter):
+        with pytest.raises(StorageError, match=f"{name} has format version 2.*Upgrade"):
+            opening(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_checkpoint_of_a_later_format_is_not_taken_for_a_damaged_one(tmp_path):
+    data = Source.build({"name": "synthetic", "examples": 8, "shape": [1, 2, 2]}).load()
+    sim = Simulation(nn.Sequential(nn.Flatten(), nn.Linear(4, 10)), data, Settings(device="cpu"))
+    checkpoints = Checkpoints(tmp_path, sim)
+    for _ in range(2):
+        sim.step()
+        checkpoints.save({})
+    (tmp_path / "round-000002/manifest.log").write_bytes(journal.encode({"format_version": 2}))
+    before = contents(tmp_path)
+    with pytest.raises(StorageError, match=r"round-000002 has format version 2.*Upgrade"):
+        checkpoints.load(print)
+    assert contents(tmp_path) == before
 
 
 def test_stored_state_never_runs_code(tmp_path):
-    import torch
-
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "sprung"), "w")

@@ -19,7 +19,7 @@ from gradwire.layout import Layout
 from gradwire.ledger import merge
 from gradwire.plugins import Aggregator
 from gradwire.settings import Settings
-from gradwire.storage import blobs
+from gradwire.storage import blobs, files
 from gradwire.storage.worker_state import WorkerState
 from gradwire.timer import Timer
 from gradwire.transport import Distributed
@@ -41,10 +41,9 @@ class DDPHook:
         if getattr(model, "skip_all_reduce_unused_params", False):
             raise ConfigError("the hook needs every bucket. Turn it off.", "skip_all_reduce_unused_params")
         transport = Distributed(model.process_group)
-        self.aggregator = Settings.build(
-            {"workers": transport.size, "seed": seed, "aggregator": aggregator}
-        ).aggregator
-        if self.aggregator.private and any(buffer.is_floating_point() for buffer in model.buffers()):
+        settings = Settings.build({"workers": transport.size, "seed": seed, "aggregator": aggregator})
+        self._aggregator = settings.aggregator
+        if settings.private and any(buffer.is_floating_point() for buffer in model.buffers()):
             raise ConfigError(
                 "has BatchNorm statistics or other buffers, which get no noise and would void the privacy "
                 "guarantee. Use GroupNorm.",
@@ -67,11 +66,13 @@ class DDPHook:
         """The step, and this rank's state, such as its residual. Every rank must save its own."""
         host = self._host
         server, own = blobs.dump(host.server_state, "the server's state"), list(host.worker_state.dump())
-        return {"for": self._identity(), "round": host.round, "server": server, "worker": own}
+        state = {"for": self._identity(), "round": host.round, "server": server, "worker": own}
+        return {"format_version": files.FORMAT_VERSION, **state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` gave on the same rank."""
         host = self._host
+        files.check_version(state["format_version"], "the hook's state")
         for key, value in self._identity().items():
             if state["for"][key] != value:
                 raise ConfigError(f"this state was saved with the {key} {state['for'][key]}, not {value}.")
@@ -109,7 +110,7 @@ class DDPHook:
             self.bytes_up, self.logged = 0, {}
             return self._gradient.fill_(math.nan)
         group = Group(host, dict.fromkeys(host.homes, 1)).scope("aggregator")
-        result = self.aggregator.aggregate(group, lambda _: self._gradient, self._layout)
+        result = self._aggregator.aggregate(group, lambda _: self._gradient, self._layout)
         collectives, self.logged = merge(host.meet("the round's end", host.ledger.close()))
         self.bytes_up = sum(message.bytes_up for each in collectives for message in each.messages.values())
         return result

@@ -7,7 +7,11 @@ from pathlib import Path
 
 from gradwire.errors import StorageError
 
-FORMAT_VERSION = 1  # of everything in a run's folder
+FORMAT_VERSION = 1  # of everything in a run's folder, and of the DDP hook's state
+
+
+class OtherFormat(StorageError):
+    """What is stored is sound, but not for this release to read. Nothing may go round it or overwrite it."""
 
 
 @contextmanager
@@ -45,9 +49,9 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def check_version(version: object, path: Path) -> None:
+def check_version(version: object, path: Path | str) -> None:
     """Refuse what a later release wrote."""
     if version != FORMAT_VERSION:
-        raise StorageError(
+        raise OtherFormat(
             f"{path} has format version {version}, and this gradwire reads version {FORMAT_VERSION}. Upgrade gradwire."
         )

@@ -65,8 +65,9 @@ class Contents:
         try:
             with path.open("rb") as file:
                 for record, offset in journal.read(file, offset):  # noqa: B007, B020
+                    version = self.attributes.get("format_version")
+                    files.check_version(record.get("attributes", {}).get("format_version", version), path)
                     self.apply(record)
-                    files.check_version(self.attributes.get("format_version"), path)
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -104,6 +105,8 @@ def read_log(folder: Path | str, tables: Collection[str] | None = None) -> Log:
         )
     try:
         attributes, columns = hdf5.read(folder / METRICS, tables)
+    except files.OtherFormat:
+        raise
     except StorageError:
         contents = Contents()
         if not contents.replay(folder / JOURNAL):

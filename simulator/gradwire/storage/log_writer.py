@@ -22,10 +22,13 @@ class LogWriter:
     def __init__(self, folder: Path, warn: Callable[[str], None] = print) -> None:
         self._folder, self._contents, self._due = folder, Contents(), 0.0
         length = self._contents.replay(folder / JOURNAL)
-        published = 0
-        with suppress(StorageError):
-            published = hdf5.read(folder / METRICS, ())[0]["journal_bytes"]
-        if damaged := length < published:
+        try:
+            published_bytes = hdf5.read(folder / METRICS, ())[0]["journal_bytes"]
+        except files.OtherFormat:
+            raise
+        except StorageError:
+            published_bytes = 0
+        if damaged := length < published_bytes:
             warn(f"{folder / JOURNAL} is damaged or missing, and is rebuilt from {METRICS}.")
             length = self._rebuild()
         self._journal = journal.Journal(folder / JOURNAL, length)

@@ -1,6 +1,5 @@
 """The state of this process's workers: in memory up to a budget, and on disk past it."""
 
-import os
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ class WorkerState:
     """Values by name and worker. Those used longest ago go to an unnamed file that dies with the process."""
 
     def __init__(self, device: torch.device, budget_bytes: float, folder: Path | None = None) -> None:
-        self._device, self._budget, self.folder = device, budget_bytes, folder
+        self._device, self._budget_bytes, self.folder = device, budget_bytes, folder
         self._held: OrderedDict[Key, Any] = OrderedDict()
         self._sizes: dict[Key, int] = {}
         self._touched: set[Key] = set()
@@ -49,7 +48,7 @@ class WorkerState:
             size = blobs.measure(self._held[key], _describe(key))
             self.held_bytes += size - self._sizes.get(key, 0)
             self._sizes[key] = size
-        while self.held_bytes > self._budget:
+        while self.held_bytes > self._budget_bytes:
             key, value = self._held.popitem(last=False)
             self._write(key, blobs.dump(value, _describe(key)))
             self.held_bytes -= self._sizes.pop(key)
@@ -77,7 +76,7 @@ class WorkerState:
             self._file_bytes += room
         try:
             self._file = self._file or tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
-            self._file.seek(offset, os.SEEK_SET)
+            self._file.seek(offset)
             self._file.write(data)
             self._file.flush()
         except OSError as error:
