@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradwire import Diverged, GradwireError, Group, Packed, wire
+from gradwire import Aggregator, Diverged, GradwireError, Group, Layout, Packed, wire
 from gradwire.collectives import SkipRound
 from gradwire.testing import Rig
 
@@ -43,6 +43,18 @@ def test_with_decode_each_worker_is_handed_the_others_payloads(rig, group):
     mean = group.mean(lambda w: (torch.ones(w + 1),), lambda w, payload: payload[0].sum().reshape(1))
     assert mean.tolist() == [(1 * 1 + 2 * 2 + 5 * 3) / 8]
     assert traffic(rig) == [("all_gather", [(4, 20), (8, 16), (12, 12)])]
+
+
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_a_summable_compressor_makes_one_all_reduce(rig, per_layer):
+    rule = Aggregator.build({"name": "float16", "per_layer": per_layer})
+    mean = rig.aggregate(rule, VECTORS, weights=[1, 2, 5], layout=Layout(("a", "b"), ((1,), (1,))))
+    assert mean.tolist() == [0.25, 7]
+    (sent,) = rig.collectives
+    assert (sent.kind, [(m.bytes_up, m.bytes_down) for m in sent.messages.values()]) == (
+        "all_reduce",
+        [(4, 4)] * 3,
+    )
 
 
 def test_floats_are_added_in_float64():

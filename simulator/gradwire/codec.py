@@ -30,6 +30,8 @@ class Codec:
         for payload in payloads:
             if not isinstance(payload, tuple) or not all(isinstance(part, Tensor) for part in payload):
                 raise TypeError(f"{type(self._compressor).__name__}.encode must return a tuple of tensors")
+            if self._compressor.summable and len(payload) != 1:
+                raise TypeError(f"a summable compressor's payload is one tensor, not {len(payload)}")
             if len(payload) != len(payloads[0]):
                 raise TypeError("with per_layer, every layer's payload must have the same number of tensors")
         return tuple(part for payload in payloads for part in payload)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
 
+import torch
 from torch import Generator, Tensor
 
 from gradwire import registry
@@ -19,7 +20,7 @@ from gradwire.layout import Layout
 from gradwire.options import Count, Natural, Plugin, option_types, split_name
 
 if TYPE_CHECKING:
-    from gradwire.data import Batch
+    from gradwire.data.examples import Batch
     from gradwire.group import Group
     from gradwire.settings import Settings
     from gradwire.simulation import Simulation
@@ -128,15 +129,24 @@ class Compressor(Aggregator):
     ) -> Tensor:
         codec = Codec(self, group, layout)
         send = codec.sender(update, echo)
-        if self.summable and not self.per_layer:
-            return codec(None, (group.mean(lambda worker: _only(send(worker))),))
-        return group.mean(send, codec)
+        if not self.summable:
+            return group.mean(send, codec)
+        shapes: list[torch.Size] = []  # of the layers' payloads, which travel end to end in one all-reduce
 
+        def joined(worker: int) -> Tensor:
+            payload = send(worker)
+            shapes[:] = [part.shape for part in payload]
+            return (
+                torch.cat([part.reshape(-1) for part in payload])
+                if len(payload) > 1
+                else payload[0].reshape(-1)
+            )
 
-def _only(payload: Payload) -> Tensor:
-    if len(payload) != 1:
-        raise TypeError(f"a summable compressor's payload is one tensor, not {len(payload)}")
-    return payload[0]
+        mean = group.mean(joined)
+        if not shapes:  # this process has no worker
+            shapes = [part.shape for part in codec.encode(None, layout.zeros())]
+        parts = mean.split([shape.numel() for shape in shapes])
+        return codec(None, tuple(part.view(shape) for part, shape in zip(parts, shapes, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -150,10 +160,6 @@ class Feedback(Aggregator):
     @property
     def layerwise(self) -> bool:
         return self.inner.layerwise
-
-    @property
-    def magnitudes(self) -> tuple[float, float]:  # type: ignore[override]
-        return self.inner.magnitudes
 
     def footprint(self) -> Footprint:
         return Footprint(kept=1)
