@@ -12,10 +12,10 @@ import evolution_cases
 import synchronised
 from cuda_ranks import CASES
 from gradwire import read_log
+from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
 from test_pipeline import RESNET, VIT, check_against_unsplit
-from training_cases import differences
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradwire
-from gradwire import ConfigError, Dispatcher, Settings, Simulation, Timer
+from gradwire import Algorithm, ConfigError, Dispatcher, Settings, Simulation, Timer
 from gradwire.data import Data, Source
 from gradwire.data.resident import Arrays
 from gradwire.models import Model
+from gradwire.timer import now, paused
 from plain_training import five_examples, recorded, relative_error
 
 
@@ -61,6 +63,16 @@ def test_the_timer_nests_and_can_leave_out_the_first_call(monkeypatch):
             pass
     assert (timer.seconds, timer.calls) == ({"inner": 2, "outer": 6}, {"inner": 2, "outer": 2})
     assert logged[:2] == [("inner", 1, 1), ("outer", 1, 3)]
+
+
+def test_a_pause_within_a_pause_counts_once(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("gradwire.timer.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("gradwire.timer._paused_seconds", 0.0)
+    with paused(), paused():
+        clock[0] += 5
+    clock[0] += 2
+    assert now() == 2
 
 
 def numbered(count):
@@ -122,6 +134,21 @@ def test_fedavg_agrees_with_a_bare_loop():
         )
     assert relative_error(sim.model.module, server, start) < 1e-5
     torch.testing.assert_close(sim.model.module[1].running_var, server[1].running_var)
+
+
+@dataclass(frozen=True)
+class FromSentWeights(Algorithm):
+    def round(self, sim):
+        group = sim.sample()
+        sim.model.weights.sub_(group.mean(sim.local_updates(group, 0.1, at=lambda _: sim.sent_weights)))
+
+
+def test_local_steps_may_start_at_the_models_own_weights():
+    model, data = nn.Linear(1, 2), numbered(8)
+    plain = copy.deepcopy(model)
+    Simulation(model, data, Settings(device="cpu", workers=2, algorithm=FromSentWeights())).step()
+    F.cross_entropy(plain(torch.arange(8.0)[:, None]), torch.arange(8) % 2).backward()
+    torch.testing.assert_close(model.weight, plain.weight - 0.1 * plain.weight.grad)
 
 
 def test_frozen_parameters_are_in_no_vector():

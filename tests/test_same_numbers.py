@@ -9,9 +9,10 @@ import pytest
 
 import synchronised
 from gradwire import read_log, registry
+from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import Job
-from training_cases import CASES, config, differences
+from training_cases import CASES, config
 
 SCRIPT = Path(__file__).with_name("training_ranks.py")
 

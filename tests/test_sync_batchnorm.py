@@ -7,9 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwire import ConfigError, Dispatcher, Settings, Simulation, Timer, read_log
 from gradwire.data import Source
+from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
-from training_cases import differences
 
 KEYS = [
     *("workers=2", "batch_size=8", f"model.name={__file__}:network", "model.sync_batchnorm=true"),

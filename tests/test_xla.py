@@ -2,17 +2,20 @@
 
 import os
 import socket
+from contextlib import nullcontext
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from gradwire import ConfigError, Settings, Simulation
+from gradwire import ConfigError, Settings, Simulation, Timer
 from gradwire.data import Source
+from gradwire.testing.folders import differences
+from gradwire.xla import XLA
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
-from training_cases import differences
 
 installed = pytest.mark.skipif(not find_spec("torch_xla"), reason="torch_xla is not installed")
 
@@ -42,6 +45,18 @@ def offline():
 def test_a_missing_torch_xla_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"device: .*gradwire\[xla\]"):
         run({"device": "xla"}, out=tmp_path)
+
+
+def test_the_first_step_after_an_unfreeze_is_left_out_of_the_timers(monkeypatch):
+    pauses, xla = [], XLA(lambda: 0, Timer(), bfloat16=False)
+    xla._runtime = SimpleNamespace(device=lambda: "cpu", manual_seed=lambda _: None, sync=lambda: None)
+    monkeypatch.setattr("gradwire.xla.paused", lambda: nullcontext(pauses.append(step)))
+    monkeypatch.setattr("torch.autocast", lambda *_, **__: nullcontext())
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for step in range(4):
+        model[0].requires_grad_(step >= 2)
+        xla.step(model, torch.ones(3, 2), torch.zeros(3, 2), nn.functional.mse_loss)
+    assert pauses == [0, 2]
 
 
 @installed

@@ -1,7 +1,7 @@
 from .accounting import Rows as Rows
+from .cifar_dispatcher import CIFAR as CIFAR
 from .codec import Codec as Codec
 from .ddp import DDPHook as DDPHook
-from .dispatcher import CIFAR as CIFAR
 from .dispatcher import Dispatcher as Dispatcher
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from gradwire.data import Batch, Shards
-from gradwire.data.examples import Array
+from gradwire.data import Shards
+from gradwire.data.examples import Array, Batch
 from gradwire.data.resident import Arrays
 from gradwire.dispatcher import Dispatcher
 from gradwire.host import Host

@@ -29,7 +29,7 @@ class BufferMean:
 
     def finish(self) -> None:
         """Leave the result in the model, on every process."""
-        host, size = self._host, wire.nbytes(self.start)
+        host, nbytes = self._host, wire.nbytes(self.start)
         everyone = host.meet("the buffers' mean", [reduction.share for reduction in self._reductions])
         results: list[torch.Tensor] = []
         for reduction, shares, start in zip(
@@ -38,4 +38,6 @@ class BufferMean:
             with host.timer("communicate"):
                 results.append(reduction.finish(host.transport, list(shares)) if any(shares) else start)
         self._buffers.write(results)
-        host.ledger.record("all_reduce", "buffers", {worker: Message(size, size) for worker in self._charged})
+        host.ledger.record(
+            "all_reduce", "buffers", {worker: Message(nbytes, nbytes) for worker in self._charged}
+        )

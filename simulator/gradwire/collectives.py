@@ -145,10 +145,10 @@ class Collectives:
             self._record("all_gather")
         return list(values.values())
 
-    def broadcast(self, kind: Kind, size: int) -> None:
+    def broadcast(self, nbytes: int) -> None:
         """Nothing moves, since every process repeats the server's work; but the workers are charged."""
-        self._sent = {worker: Message(bytes_down=size) for worker in self.hosted}
-        self._record(kind)
+        self._sent = {worker: Message(bytes_down=nbytes) for worker in self.hosted}
+        self._record("broadcast")
 
     def exchange(self, fn: PerWorker[T], topology: Callable[[int], Sequence[int]]) -> dict[int, Inbox[T]]:
         """The inboxes of this process's workers. A worker that is absent gets and sends nothing."""
@@ -174,7 +174,7 @@ class Collectives:
             for sender, (receivers, value) in sorted(letters.items()):
                 for receiver in receivers:
                     inboxes[receiver][sender] = value
-                    self._sent[receiver].bytes_down += self._size(value) * (receiver != sender)
+                    self._sent[receiver].bytes_down += self._nbytes(value) * (receiver != sender)
             self._record("exchange")
         return {worker: Inbox(inbox, host.timer) for worker, inbox in inboxes.items()}
 
@@ -183,7 +183,7 @@ class Collectives:
             for worker in self.hosted:
                 value = self.host.call(worker, fn, self.metered)
                 if send:
-                    self._sent[worker] = Message(bytes_up=self._size(value))
+                    self._sent[worker] = Message(bytes_up=self._nbytes(value))
                 take(worker, value)
         except Diverged as failure:
             self._failure = failure  # the others hear of it when they meet
@@ -205,7 +205,7 @@ class Collectives:
             values = {w: v for part in map(wire.deserialise, outlines, received) for w, v in part.items()}
         return {worker: values[worker] for worker in self.ids}
 
-    def _size(self, value: Any) -> int:
+    def _nbytes(self, value: Any) -> int:
         return wire.nbytes(value) if self.metered else 0
 
     def _meet(self, call: str, value: T) -> list[T]:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -49,6 +50,7 @@ def tuned(device: torch.device, threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@cache
 def _keep_freed_memory() -> None:
     """Have glibc reuse large blocks. Otherwise each step maps its activations anew, and faults on every page."""
     if platform.libc_ver()[0] == "glibc":

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import fast, launcher
-from gradwire.data import Batch, Data, Examples, Source
-from gradwire.data.functions import borrowed_globals, rekey_globals
+from gradwire.data import Data
+from gradwire.data.examples import Batch, Examples
 from gradwire.devices import find_device
 from gradwire.errors import ConfigError
 from gradwire.fast.perceptron import Perceptron
@@ -25,7 +24,7 @@ from gradwire.models.zoo import check_inputs
 from gradwire.objective import Loss, Metrics, accuracies, checked_loss, checked_metrics, cross_entropy
 from gradwire.options import convert
 from gradwire.personal import personal_names
-from gradwire.randomness import Key, keyed_torch, rekey_torch
+from gradwire.randomness import Key, borrowed_globals, keyed_torch, rekey_globals, rekey_torch
 from gradwire.sync_batchnorm import SyncBatchNorm, check_layers
 from gradwire.timer import Timer
 from gradwire.transfer.freezing import frozen_head
@@ -34,7 +33,7 @@ from gradwire.xla import XLA, is_xla
 
 Precision = Literal["float32", "bfloat16"]
 
-TEST_BATCH, _TEST_BATCH_BYTES = 100, 2**28  # the most examples in one, and about its largest tensor
+_TEST_BATCH_EXAMPLES, _TEST_BATCH_BYTES = 100, 2**28  # the most in one, and about its largest tensor
 _LONE_EXAMPLE = (
     "has a BatchNorm layer that cannot train on a batch of one example, such as the last of an epoch. "
     "Use GroupNorm or LayerNorm, or a batch_size and a partition that leave no example alone."
@@ -48,6 +47,8 @@ class Dispatcher:
     targets, and return means over the batch; they default to classification. Under mpirun or torchrun the
     loaders give this rank's share. `rewrite` allows faster forms of some operations on the CPU.
     `sync_batchnorm` has BatchNorm take its statistics over all the ranks' batches.
+
+    The members that docs/python.md lists are public. The others serve the simulation.
     """
 
     sync_batchnorm: SyncBatchNorm | None = None
@@ -115,7 +116,7 @@ class Dispatcher:
         """Lay out the parameters that require gradients. Call it again after freezing or unfreezing any."""
         check_layers(self.model, self.sync_batchnorm is not None)
         self.flat = FlatModel(self.model, self.device, personal_names(self.model, personal))
-        self.parameters, self.parameter_names = self.flat.parameters, self.flat.trainable.layout.names
+        self.parameters = self.flat.parameters
 
     @property
     def network(self) -> nn.Module:
@@ -127,7 +128,7 @@ class Dispatcher:
         """The examples that are evaluated at once. It follows from shapes alone, never from the processes."""
         scores = math.prod(self.data.test.labels.shape[1:]) * (self.data.classes or 1)
         entries = max(16 * math.prod(self.data.input_shape), scores)
-        return min(max(_TEST_BATCH_BYTES // (4 * entries), 1), TEST_BATCH)
+        return min(max(_TEST_BATCH_BYTES // (4 * entries), 1), _TEST_BATCH_EXAMPLES)
 
     def train_dataloader(self, batch_size: int = 128) -> Loader:
         """This rank's share of the training set. Each pass over it is a new epoch, in a new order."""
@@ -318,22 +319,3 @@ class Dispatcher:
                 "model",
             )
         return scores
-
-
-class CIFAR(Dispatcher):
-    """A dispatcher on CIFAR-10, or CIFAR-100 with `classes=100`, from `path` or else the default folder."""
-
-    def __init__(
-        self,
-        device: torch.device | str,
-        timer: Timer,
-        model: nn.Module | Model | str | dict[str, Any] = "resnet18",
-        seed: int = 0,
-        *,
-        classes: Literal[10, 100] = 10,
-        path: Path | str | None = None,
-        augment: bool = True,
-        **options: Any,
-    ) -> None:
-        data = Source.build({"name": f"cifar{classes}", "path": path, "augment": augment}).load()
-        super().__init__(device, timer, model, data, seed=seed, **options)

@@ -40,7 +40,7 @@ class Downlink(Options):
             )
 
     def compress(self, group: Group, vector: Tensor, layout: Layout) -> tuple[Tensor, int]:
-        """What the workers get in place of `vector`, and the size of the message."""
+        """What the workers get in place of `vector`, and the bytes of the message."""
         if "residual" in group.state:
             vector = vector + group.state["residual"]
         codec = Codec(self.compressor, group, layout)

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from gradwire.accounting import Rows
-from gradwire.data import Data, Examples, Shards
-from gradwire.data.examples import Array
+from gradwire.data import Data, Shards
+from gradwire.data.examples import Array, Examples
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
 from gradwire.group import Group

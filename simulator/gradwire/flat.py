@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from gradwire.errors import ConfigError
 from gradwire.layout import Layout
@@ -102,33 +100,6 @@ class FlatModel(Vectors):
             name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             for name, value in state.items()
         }
-
-
-def moving_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """Those that a forward pass may change: the buffers of layers in training mode."""
-    return {
-        name: buffer
-        for name, buffer in module.named_buffers()
-        if module.get_submodule(name.rpartition(".")[0]).training
-    }
-
-
-def call_with(module: nn.Module, state: dict[str, Tensor], inputs: Tensor) -> Any:
-    """The outputs with other parameters and buffers. `state` gets any buffer that a layer replaces.
-
-    Left to tie weights by itself, `functional_call` swaps a layer that is listed twice two times, and so
-    leaves the other tensors in it.
-    """
-    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    places = {
-        f"{prefix}.{key}".lstrip("."): state[names[id(tensor)]]
-        for prefix, owner in module.named_modules()
-        for key, tensor in (owner._parameters | owner._buffers).items()
-        if names.get(id(tensor)) in state
-    }
-    outputs = functional_call(module, places, (inputs,), tie_weights=False)
-    state.update({name: places[name] for name in state})
-    return outputs
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class Group:
     """The workers that take part in a round. Every call is eager, and every process makes it.
 
     A worker's code is a function of its id. Each collective calls it once for each worker, on the process
-    that hosts it, and counts the bytes of what it returns.
+    that hosts it, and counts the bytes of what it returns. The engine makes groups: the constructor is not public.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class Group:
 
     def broadcast(self, value: T) -> T:
         """Send the workers a value that they will read. It is free if they can work it out themselves."""
-        self._collectives().broadcast("broadcast", wire.nbytes(value))
+        self._collectives().broadcast(wire.nbytes(value))
         return value
 
     def exchange(

@@ -74,18 +74,18 @@ class Ledger:
                 message.work = self._work.pop(worker)
         self._account.collectives.append(Collective(kind, label, sent, decode_seconds, span))
 
-    def announce(self, kind: Kind, label: str, workers: Iterable[int], size: int) -> None:
+    def announce(self, kind: Kind, label: str, workers: Iterable[int], nbytes: int) -> None:
         """The server has sent each of `workers` a message. One process lists them, and the others none."""
-        messages = {worker: Message(bytes_down=size) for worker in workers}
+        messages = {worker: Message(bytes_down=nbytes) for worker in workers}
         self._account.collectives.append(Collective(kind, label, messages))
 
-    def interject(self, label: str, worker: int, size: int) -> None:
+    def interject(self, label: str, worker: int, nbytes: int) -> None:
         """In the middle of its batch, a worker has joined an all-reduce and read the result.
 
         The batch's work stays with the worker's next message, whose buckets it may overlap.
         """
-        self._account.collectives.append(Collective("all_reduce", label, {worker: Message(size, size)}))
-        self.announce("broadcast", label, [worker], size)
+        self._account.collectives.append(Collective("all_reduce", label, {worker: Message(nbytes, nbytes)}))
+        self.announce("broadcast", label, [worker], nbytes)
 
     def log(self, worker: int | None, name: str, value: float, weight: float = 1.0) -> None:
         """Add to the weighted mean that becomes the column `name`."""

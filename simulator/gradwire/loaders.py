@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwire.data import Batch, Examples
+from gradwire.data.examples import Batch, Examples
 from gradwire.randomness import numpy_rng
 from gradwire.timer import Timer
 from gradwire.transport import Transport

@@ -43,8 +43,8 @@ def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool =
         down = (settings.cohort_size - 1) * up if collective.kind == "all_gather" else down
         messages.append((collective.kind, Traffic(down, up)))
     if settings.downlink:
-        size = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
-        messages.append(("downlink", Traffic(size, 0)))
+        nbytes = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
+        messages.append(("downlink", Traffic(nbytes, 0)))
 
     hands = handed([kind for kind, _ in messages], in_step, settings.network.topology)
     extra = settings.algorithm.extra_vectors * vector.nbytes

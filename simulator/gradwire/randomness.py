@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,6 +45,41 @@ def keyed_torch(*key: Key) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         _rekey(torch.default_generator, key)
         yield
+
+
+def rekey_globals(*key: Key) -> None:
+    """Key the global streams of torch, numpy and `random`: a user's function may draw from any of them."""
+    words = numpy_rng(*key, "globals").integers(2**32, size=8, dtype=np.uint32)
+    random.seed(words[:4].tobytes())
+    np.random.seed(words[4:])
+    rekey_torch(*key, device=torch.device("cpu"))
+
+
+def global_states() -> object:
+    """A value that changes whenever one of the global streams is drawn from."""
+    numpy_state = [np.asarray(part).tobytes() for part in np.random.get_state()]
+    return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()
+
+
+@contextmanager
+def keyed_globals(*key: Key) -> Iterator[None]:
+    """Key the global streams for a block, and give the caller's back afterwards."""
+    with borrowed_globals():
+        rekey_globals(*key)
+        yield
+
+
+@contextmanager
+def borrowed_globals() -> Iterator[None]:
+    """Give the caller's global streams back after a block that keys them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 def _rekey(generator: torch.Generator, key: tuple[Key, ...]) -> torch.Generator:

@@ -60,15 +60,15 @@ class Server:
                 return self._send_down(result, layout, group.ids)
             return result
 
-    def announce(self, kind: Kind, label: str, workers: Iterable[int], size: int) -> None:
-        """Count `size` bytes as sent to each of these workers, once for all the processes."""
-        self._host.ledger.announce(kind, label, () if self._host.transport.rank else workers, size)
+    def announce(self, kind: Kind, label: str, workers: Iterable[int], nbytes: int) -> None:
+        """Count a message as sent to each of these workers, once for all the processes."""
+        self._host.ledger.announce(kind, label, () if self._host.transport.rank else workers, nbytes)
 
     def _send_down(self, vector: Tensor, layout: Layout, workers: Iterable[int]) -> Tensor:
         downlink, scope = self._settings.downlink, self.group.scope("downlink")
         assert downlink
-        received, size = self._charged(lambda: downlink.compress(scope, vector, layout))
-        self.announce("downlink", "", workers, size)
+        received, nbytes = self._charged(lambda: downlink.compress(scope, vector, layout))
+        self.announce("downlink", "", workers, nbytes)
         return received
 
     def _charged(self, work: Callable[[], T]) -> T:

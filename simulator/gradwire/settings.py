@@ -93,6 +93,7 @@ class Settings(Options):
             ("algorithm", self.algorithm),
             *_nested("aggregator", self.aggregator),
             ("downlink", self.downlink),
+            *(_nested("downlink.compressor", self.downlink.compressor) if self.downlink else ()),
             ("attack", self.attack),
             ("evolution", self.evolution),
             ("participation", self.participation),

@@ -14,7 +14,6 @@ from gradwire.accounting import Course, Rows, round_rows
 from gradwire.collectives import SkipRound
 from gradwire.data import Data, Partition
 from gradwire.data.examples import spread
-from gradwire.data.functions import borrowed_globals
 from gradwire.devices import tuned
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError, Diverged
@@ -28,7 +27,7 @@ from gradwire.options import convert
 from gradwire.participation import turnout
 from gradwire.plugins import PerWorker
 from gradwire.probe import Traffic, probe
-from gradwire.randomness import numpy_rng
+from gradwire.randomness import borrowed_globals, numpy_rng
 from gradwire.server import Server
 from gradwire.settings import DEFAULT_ROUNDS, Settings
 from gradwire.storage.worker_state import WorkerState
@@ -44,8 +43,8 @@ from gradwire.transport import Transport
 class Simulation:
     """A model, its data and the workers that share them. Under a launcher, every process makes the same calls.
 
-    The caller drives it with `step` and `evaluate`. An algorithm reads `round`, `horizon`, `model`, `state`
-    and `settings`, and calls the other methods.
+    The caller drives it with `step` and `evaluate`, and an algorithm asks it for workers and their training.
+    The members that docs/python.md lists are public. The others serve the runner.
     """
 
     def __init__(
@@ -121,7 +120,7 @@ class Simulation:
         self._trainer = Trainer(self.dispatcher, self.shards, self.settings, self.host)
         self._evaluator = Evaluator(self.dispatcher, self.shards, self.settings, self.host, self._trainer)
         self._finite_buffers = self.model.buffers.read()[0].isfinite()  # an attention mask starts infinite
-        vars(self).pop("traffic", None)
+        vars(self).pop("_traffic", None)
 
     def reset_state(self) -> None:
         """Between rounds, drop all that the server and the workers keep, but the model and the best one so far."""
@@ -237,12 +236,7 @@ class Simulation:
 
     def planned_seconds(self, worker: int) -> float:
         """How long a worker that starts now takes to download, train and upload. It depends on no measurement."""
-        return self._clock.planned_seconds(self.round, worker, *self._work(worker), *self.traffic)
-
-    @cached_property
-    def traffic(self) -> Traffic:
-        """The bytes that one worker receives and sends in a round, from a trial on a random vector."""
-        return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
+        return self._clock.planned_seconds(self.round, worker, *self._work(worker), *self._traffic)
 
     def gradients(self, group: Group, at: PerWorker[Tensor] | None = None) -> PerWorker[Tensor]:
         """Each worker's gradient on its batch for this round: at the model's weights, or at its own."""
@@ -265,8 +259,8 @@ class Simulation:
         self._trainer.open(group)
         charged = not self.settings.algorithm.decentralised
         if charged and self.model.buffers:
-            size = wire.nbytes(self.model.buffers.read())
-            self._server.announce("broadcast", "buffers", self._server.course.invited, size)
+            nbytes = wire.nbytes(self.model.buffers.read())
+            self._server.announce("broadcast", "buffers", self._server.course.invited, nbytes)
         return lambda worker: self._trainer.local_update(
             worker,
             group.weight(worker),
@@ -287,8 +281,15 @@ class Simulation:
         """The run's aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
         return self._server.aggregate(group, update, self.model.layout)
 
+    @cached_property
+    def _traffic(self) -> Traffic:
+        """The bytes that one worker receives and sends in a round, from a trial on a random vector."""
+        return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
+
     def _start(self, worker: int, at: PerWorker[Tensor] | None) -> Tensor | None:
-        return at(worker) if at else self._server.course.received
+        """The worker's own weights. None stands for the model's, which cannot be held: they move as it trains."""
+        weights = at(worker) if at else self._server.course.received
+        return None if weights is None or weights.is_set_to(self.model.weights) else weights
 
     def _work(self, worker: int) -> tuple[int, int]:
         """A worker's batches in a round, and about how many examples are in them."""

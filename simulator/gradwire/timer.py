@@ -38,11 +38,6 @@ class Timer:
         if self.log:
             self.log(label, epoch, seconds)
 
-    def add_passes(self, seconds: float) -> None:
-        """Count a forward and a backward pass that were not timed apart. They are split as FLOPs are."""
-        self.add("batch.forward", seconds / 3)
-        self.add("batch.backward", seconds * 2 / 3)
-
     def summary(self) -> str:
         """A table of calls, total time and mean time by label."""
         width = max(map(len, ["label", *self.calls]))
@@ -51,6 +46,12 @@ class Timer:
             seconds = self.seconds[label]
             lines.append(f"{label:<{width}}  {calls:>9,}  {seconds:>10.3f}  {1000 * seconds / calls:>10.3f}")
         return "\n".join(lines)
+
+
+def add_passes(timer: Timer, seconds: float) -> None:
+    """Count a forward and a backward pass that were not timed apart. They are split as FLOPs are."""
+    timer.add("batch.forward", seconds / 3)
+    timer.add("batch.backward", seconds * 2 / 3)
 
 
 def now() -> float:
@@ -64,11 +65,11 @@ def now() -> float:
 def paused() -> Iterator[None]:
     """Stop `now` while code is compiled or loaded, which is no part of the work that first needs it."""
     global _paused_seconds
-    start = perf_counter()
+    start, before = perf_counter(), _paused_seconds
     try:
         yield
     finally:
-        _paused_seconds += perf_counter() - start
+        _paused_seconds = before + perf_counter() - start  # which covers any pause within this one
 
 
 class _Block:

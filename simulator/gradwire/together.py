@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.func import vmap
 
 from gradwire.batches import Batches
-from gradwire.data import Batch
+from gradwire.data.examples import Batch
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
-from gradwire.flat import call_with, moving_buffers
+from gradwire.functional import call_with, moving_buffers
 from gradwire.host import Host
-from gradwire.timer import now
+from gradwire.timer import add_passes, now
 
-KEY = "workers_at_once"
+_KEY = "workers_at_once"
 _MOST_ENTRIES = 2**26  # of inputs that are fetched in one go. More are fetched a step at a time
 
 
@@ -38,7 +38,7 @@ class Together:
 
     def __init__(self, dispatcher: Dispatcher, batches: Batches, host: Host, most: int) -> None:
         if dispatcher.sync_batchnorm or dispatcher.xla:
-            raise ConfigError('does not work with model.sync_batchnorm or on "xla". Leave it out.', KEY)
+            raise ConfigError('does not work with model.sync_batchnorm or on "xla". Leave it out.', _KEY)
         self._dispatcher, self._batches, self._host, self._most = dispatcher, batches, host, most
         self.expect(())
 
@@ -64,7 +64,7 @@ class Together:
         outcome = self._ready.pop(worker)
         self._batches.charge(worker, [size for size, _ in outcome.metrics])
         timer.seconds["simulate"] -= outcome.seconds
-        timer.add_passes(outcome.seconds)
+        add_passes(timer, outcome.seconds)
         return outcome
 
     def _ahead(self, first: int, steps: Callable[[int], int], lr: float | None) -> dict[int, Outcome]:
@@ -115,7 +115,7 @@ class Together:
             except (RuntimeError, ValueError, AttributeError) as error:
                 cause = str(error).strip().partition("\n")[0]
                 raise ConfigError(
-                    f"the model cannot run under torch.vmap ({cause}). Leave it out.", KEY
+                    f"the model cannot run under torch.vmap ({cause}). Leave it out.", _KEY
                 ) from None
             gradients = torch.autograd.grad(losses.sum(), list(weights.values()), materialize_grads=True)
             with torch.no_grad():

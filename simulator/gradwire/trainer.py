@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, sub
+from torch import Tensor
 
 from gradwire import sync_batchnorm
 from gradwire.batches import Batches
@@ -21,7 +21,7 @@ from gradwire.host import Host
 from gradwire.optimizers import Optimizer, PlainSGD
 from gradwire.plugins import PerWorker
 from gradwire.settings import Settings
-from gradwire.timer import now
+from gradwire.timer import add_passes, now
 from gradwire.together import Outcome, Together
 
 # (worker, its weights, the batch's gradient): changes the gradient in place before a local step.
@@ -49,10 +49,10 @@ class Trainer:
         if self._sync:
             sync_batchnorm.check_settings(settings)
             self._sync.on_sum = self._count_statistics
-        self.personal: Local[list[Tensor]] | None = None
+        self._personal: Local[list[Tensor]] | None = None
         if settings.personal:
             self._initial = self._model.read_personal()
-            self.personal = Local(host, "personal", lambda: [vector.clone() for vector in self._initial])
+            self._personal = Local(host, "personal", lambda: [vector.clone() for vector in self._initial])
             host.stateful = True
 
     def open(self, group: Group) -> None:
@@ -78,7 +78,7 @@ class Trainer:
         def gradient(worker: int) -> Tensor:
             if self._sync:
                 self._sync.weight = group.weight(worker)
-            return self.gradient(worker, group.weight(worker), at(worker))
+            return self._gradient(worker, group.weight(worker), at(worker))
 
         if not self._sync:
             return gradient
@@ -86,7 +86,7 @@ class Trainer:
         sync_batchnorm.check_processes(len(group.ids), self._host.transport.size)
         return group.run(gradient)
 
-    def gradient(self, worker: int, weight: int, at: Tensor | None) -> Tensor:
+    def _gradient(self, worker: int, weight: int, at: Tensor | None) -> Tensor:
         """The gradient of the worker's next batch."""
         if self._together and at is None:
             return self._adopt(worker, weight, self._together.take(worker, lambda _: 1, None), charged=False)
@@ -129,20 +129,20 @@ class Trainer:
                         correction(worker, model.weights, model.gradient)
                     optimizer.step(trainable.weights, trainable.gradient, lr, state, trainable.layout)
             with self._timer("batch.step"):
-                sub(self._server if at is None else at, model.weights, out=self._update)
+                torch.sub(self._server if at is None else at, model.weights, out=self._update)
         return self._finite(worker, self._update)
 
     @contextmanager
     def personalised(self, worker: int) -> Iterator[None]:
         """The model with a worker's own tensors, which it keeps afterwards."""
-        if self.personal is None:
+        if self._personal is None:
             yield
             return
         with self._timer("simulate"):
-            self._model.write_personal(self.personal[worker])
+            self._model.write_personal(self._personal[worker])
         yield
         with self._timer("simulate"):
-            self.personal[worker] = self._model.read_personal()
+            self._personal[worker] = self._model.read_personal()
             self._model.write_personal(self._initial)
 
     @cached_property
@@ -202,7 +202,7 @@ class Trainer:
             inputs, labels = self.batches.joined(worker, parts)
         begun = now()
         sums = perceptron.train(start, self._update, inputs, labels, sizes, lr)
-        timer.add_passes(now() - begun)
+        add_passes(timer, now() - begun)
         with timer("simulate"):
             names = (self._dispatcher.loss_name, "top1_accuracy", "top5_accuracy")
             self._log(worker, len(labels), {n: s / len(labels) for n, s in zip(names, sums, strict=True)})

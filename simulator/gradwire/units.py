@@ -29,7 +29,6 @@ class Quantity(float):
     """A float in base units (bytes, seconds) that is read from text and prints as text that reads back."""
 
     example: ClassVar[str]
-    bare: ClassVar[bool] = False  # whether a number with no unit is unambiguous
     printed: ClassVar[dict[str, Decimal]]  # from the largest unit down
 
     def __new__(cls, value: Any) -> Self:
@@ -48,7 +47,7 @@ class Quantity(float):
             raise ConfigError(
                 f"the comma in {value!r} is ambiguous. Write a point for decimals, and no commas."
             )
-        if not unit and number and not cls.bare:
+        if not unit and number:
             raise ConfigError(f'{value!r} has no unit. Write it like "{cls.example}".')
         scale = cls.scale(unit) if unit else Decimal(1)
         if scale is None:

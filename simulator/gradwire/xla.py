@@ -20,10 +20,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from gradwire.errors import ConfigError
-from gradwire.flat import call_with, moving_buffers
+from gradwire.functional import call_with, moving_buffers
 from gradwire.layout import Layout
 from gradwire.objective import Loss
-from gradwire.timer import Timer, now, paused
+from gradwire.timer import Timer, add_passes, now, paused
 
 
 def is_xla(device: torch.device | str) -> bool:
@@ -63,7 +63,7 @@ class XLA:
         if not gradient:
             self._timer.add("batch.forward", now() - start)
             return value, outputs
-        self._timer.add_passes(now() - start)
+        add_passes(self._timer, now() - start)
         trainable = _trainable(model)
         parts = Layout.of(trainable.items()).split(gradient[0])
         return _Differentiated.apply(value, parts, *trainable.values()), outputs
@@ -73,7 +73,8 @@ class XLA:
         return _start(self._place())
 
     def _run(self, model: nn.Module, inputs: Tensor, goal: tuple[Tensor, Loss] | None) -> list[Any]:
-        graph = (id(model), model.training, torch.is_grad_enabled(), inputs.shape, goal is None)
+        mode = (model.training, torch.is_grad_enabled(), goal is None)
+        graph = (id(model), tuple(_trainable(model)), inputs.shape, mode)
         with nullcontext() if graph in self._graphs else paused():
             self._graphs.add(graph)
             found, buffers = self._record(model, inputs, goal)

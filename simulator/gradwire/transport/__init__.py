@@ -7,10 +7,9 @@ import torch.distributed as dist
 
 from gradwire import launcher
 from gradwire.errors import ConfigError
-from gradwire.transport.base import Alone, Transport
-from gradwire.transport.distributed import Distributed
-
-__all__ = ["Alone", "Distributed", "Transport", "connect"]
+from gradwire.transport.base import Alone as Alone
+from gradwire.transport.base import Transport as Transport
+from gradwire.transport.distributed import Distributed as Distributed
 
 
 def connect(kind: Literal["auto", "mpi", "torch"] = "auto", device: torch.device | str = "cpu") -> Transport:

@@ -37,9 +37,8 @@ class Distributed(Transport):
     def start(cls, device: torch.device | str, **rendezvous: Any) -> Self:
         """Start the process group: from torchrun's environment, or from a store, rank and world size."""
         started = launcher.detect()
-        apart = (
-            not started or started.local_size <= torch.cuda.device_count()
-        )  # NCCL's ranks cannot share a GPU
+        # NCCL's ranks cannot share a GPU.
+        apart = not started or started.local_size <= torch.cuda.device_count()
         backend = "nccl" if torch.device(device).type == "cuda" and apart else "gloo"
         if backend == "nccl":
             torch.cuda.set_device(device)
