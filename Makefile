@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/mpirun -n 2 $(BIN)/gradwire sweep experiments/sweeps/demo.toml --procs-per-run 2 --out runs/demo
+	$(BIN)/mpirun -n 2 $(BIN)/gradwire sweep demo --procs-per-run 2 --out runs/demo
 	$(BIN)/gradwire report runs/demo
 
 test: install

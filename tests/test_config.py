@@ -1,6 +1,7 @@
 """Config files and overrides, as people type and save them."""
 
 import re
+import shlex
 
 import pytest
 import tomli_w
@@ -119,6 +120,46 @@ def test_overrides(tmp_path, overrides, key, expected):
     assert load(tmp_path, CLEAN, *overrides).table().get(key) == expected
 
 
+FEDERATED = """
+model = { name = "resnet20", norm = "group" }
+[algorithm]
+name = "fedprox"
+mu = 0.5
+nesterov = true
+momentum = 0.9
+local_steps = 10
+scale_lr = false
+schedule = { name = "cosine", warmup = 5 }
+"""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reset"),
+    [
+        ("algorithm.name=FedProx algorithm.local_epochs=1", ""),
+        ("algorithm.name=fedavg", "nesterov momentum local_steps schedule"),
+        ("algorithm={name=fedavg}", "nesterov momentum local_steps schedule"),
+        ("algorithm=sgd algorithm.momentum=0.5", "nesterov schedule"),
+        (
+            "algorithm=fedavg algorithm.local_epochs=1 algorithm.schedule.warmup=2",
+            "nesterov momentum schedule.name",
+        ),
+        ("model.name=resnet18", "norm"),
+        ("model.name=logreg", ""),
+    ],
+)
+def test_a_note_names_the_keys_that_another_plugin_resets_and_how_to_keep_them(
+    tmp_path, capsys, overrides, reset
+):
+    """Not those that the new plugin lacks, that are set again, or that have their default."""
+    load(tmp_path, FEDERATED, *overrides.split())
+    first, _, advice = capsys.readouterr().err.partition("add: ")
+    assert re.findall(r"(?:algorithm|model)\.([\w.]*\w)", first) == reset.split()
+    kept = load(tmp_path, FEDERATED, *overrides.split(), *shlex.split(advice))
+    assert capsys.readouterr().err == "" and kept.algorithm.nesterov
+    assert kept.algorithm.schedule.table()["name"] == "cosine"
+
+
 @pytest.mark.parametrize(
     "overrides", [["rounds"], ["rounds.x=1"], ["rounds=1", "epochs=1"], ["a..b=1"], ["model={"]]
 )
@@ -141,12 +182,7 @@ def test_paths_in_a_file_are_relative_to_it_and_overrides_to_the_working_folder(
 
 @pytest.mark.parametrize("name", config_files.recipes())
 def test_each_recipe_loads_and_its_resolved_form_reads_back(name, tmp_path):
-    table = {
-        key: value
-        for key, value in config_files.read_table(config_files.find(name)).items()
-        if key != "sweep"
-    }
-    config = load_config(table)
+    config = load_config(name)
     assert load(tmp_path, tomli_w.dumps(config.table())) == config
 
 

@@ -9,9 +9,9 @@ import h5py
 import pytest
 
 from gradwire import read_log
+from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
-from training_cases import differences
 
 FAULTY = f"{Path(__file__).with_name('faults.py')}:Faulty"
 SMALL = [
@@ -52,8 +52,13 @@ def status(out):
 )
 def test_a_rank_that_raises_exits_or_is_killed_ends_the_job(launcher, fault, worker, tmp_path, monkeypatch):
     overrides = keys(fault, f"aggregator.worker={worker}")
-    job = start(launcher, tmp_path / "run", *overrides).wait()
-    assert job.code != 0
+    job = start(launcher, tmp_path / "run", *overrides)
+    if (
+        launcher == "fork"
+    ):  # a launcher does not wait for the sentinels, but gradwire itself writes the status
+        job.process.wait(300)
+        assert status(tmp_path / "run") == "failed"
+    assert job.wait().code != 0
     assert re.search(f"rank {worker}.* worker {worker}|worker {worker}.* rank {worker}", job.err), job.err
     assert ("ZeroDivisionError: planted" in job.err) == (fault == "raise")
     assert job.leaves_nothing()
@@ -97,7 +102,8 @@ def test_a_bad_config_is_reported_once(tmp_path):
 
 
 def test_a_diverged_run_stops_on_every_rank(tmp_path):
-    job = start("openmpi", tmp_path, *SMALL, "algorithm.lr=1e37").wait()
+    job = start("openmpi", tmp_path, "digits", *SMALL, "algorithm={name=sgd, lr=1e37}").wait()
+    assert job.err.count("has reset algorithm.schedule.") == 1
     assert job.code == 3 and status(tmp_path) == "diverged"
     assert len(re.findall(r"diverged in round \d: worker 0", job.err)) == 1, job.err
 

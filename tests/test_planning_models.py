@@ -21,6 +21,7 @@ from gradwire_experiments.planning.splitting import split
 from planning_oracle import pipedream_text, random_case
 
 CLUSTERS = Path(__file__).parents[1] / "experiments/clusters"
+STORED = Path(__file__).parent / "stored"
 USERS_MODEL = """
 from torch import nn
 from sizes_of_planned import HIDDEN
@@ -125,10 +126,10 @@ def test_a_run_gets_so_many_stages_or_the_fewest_that_fit():
     model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(6)))
     options = {"model": model, "inputs": torch.zeros(1, 100), "microbatches": 4}
     assert split(stages=3, **options).cuts == ("2:linear", "4:linear")
-    assert split(memory=400_000, **options).cuts == ("3:linear",)  # a layer takes 120 kB
-    assert len(split(memory=130_000, schedule="gpipe", **options).stages) == 6
+    assert split(memory_bytes=400_000, **options).cuts == ("3:linear",)  # a layer takes 120 kB
+    assert len(split(memory_bytes=130_000, schedule="gpipe", **options).stages) == 6
     with pytest.raises(ConfigError, match="is missing"):
-        split(memory=130_000, **options)
+        split(memory_bytes=130_000, **options)
     with pytest.raises(ConfigError, match="cut into 6 at most"):
         split(stages=7, **options)
 
@@ -161,7 +162,7 @@ def test_the_cache_spares_the_trace_unless_it_is_damaged_or_of_another_format(mo
 def test_plans_and_profiles_are_saved_read_and_drawn():
     cluster = Path("odd.toml")
     cluster.write_text("devices = [{ name = '$[bold]\\frac' }, { name = \"\\u001b[2J\", speed = 2 }]")
-    text = command("graph.txt", "--out=p.json", "--save-profile=g.json", "--plot=s.svg", cluster=cluster)
+    text = command("graph.txt", "--out=p.json", "--save-profile=g.json", "--timeline=s.svg", cluster=cluster)
     assert "$[bold]\\frac" in text and "\x1b" not in text and "the least possible" in text
     assert "$[bold]\\frac" in Path("s.svg").read_text().replace("\\$", "$")
     assert command("g.json", "--json", cluster=cluster) == json.loads(Path("p.json").read_text())
@@ -171,6 +172,19 @@ def test_plans_and_profiles_are_saved_read_and_drawn():
     Path("p.json").write_text(Path("p.json").read_text().replace('_version": 1', '_version": 2'))
     with pytest.raises(ConfigError, match="format version 2"):
         read_plan(Path("p.json"))
+
+
+def test_the_stored_plan_and_profile_open_and_still_fit_their_model():
+    """Every later version must open these files as they are. They are of `cnn`, in two stages."""
+    plan, stored = read_plan(STORED / "plan.json"), STORED / "profile.json"
+    assert (len(plan.stages), plan.microbatches, plan.schedule) == (2, 4, "1f1b")
+    traced = models.traced(profiles.Request("cnn"))
+    assert plan.signature == traced.signature and set(plan.cuts) < {each.name for each in traced.operators}
+    again = command(str(stored), "--stages=2", "--microbatches=4", "--json")
+    assert again["bottleneck_seconds"] == pytest.approx(plan.bottleneck_seconds)
+    Path("later.json").write_text(stored.read_text().replace('_version": 1', '_version": 99'))
+    with pytest.raises(ConfigError, match=r"format version 99.*Upgrade"):
+        command("later.json")
 
 
 @pytest.mark.parametrize(

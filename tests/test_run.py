@@ -20,9 +20,10 @@ import gradwire
 from gradwire import ConfigError, DataError, Diverged, StorageError, read_log
 from gradwire.models import Model
 from gradwire.storage.lock import locked
-from gradwire_experiments import config_files, estimate, load_config, run, summary
+from gradwire.testing.folders import differences
+from gradwire_experiments import config_files, estimate, limits, load_config, run, summary
 from launching import GRADWIRE, Job
-from training_cases import config, differences
+from training_cases import config
 
 SMALL = {
     "model": "logreg",
@@ -99,6 +100,8 @@ def test_a_finished_run_is_left_alone_and_another_config_is_refused(tmp_path):
         run(SMALL, ["algorithm.lr=0.5", "cohort=2"], out=tmp_path)
     with pytest.raises(ConfigError, match="has done 4 rounds"):
         run(SMALL, ["rounds=2"], out=tmp_path)
+    with pytest.raises(ConfigError, match="has done 4 rounds"):
+        estimate.dry_run(SMALL, ["rounds=2"], tmp_path, None)
     with locked(tmp_path), pytest.raises(StorageError, match="another run is writing"):
         run(SMALL, ["rounds=5"], out=tmp_path)
     assert contents(tmp_path) == before
@@ -251,6 +254,30 @@ def test_a_dry_run_foretells_the_traffic_and_writes_nothing(tmp_path):
     train = run(SMALL, keys, out=tmp_path / "run").tables["train"]
     assert (needs.bytes_up, needs.bytes_down) == (train["bytes_up"].sum(), train["bytes_down"].sum())
     assert needs.state_bytes == 4 * 4 * 30730 and "on 1 process" in needs.text()
+
+
+def test_a_dry_run_takes_as_few_processes_as_the_run_would_to_fit(monkeypatch):
+    keys = ["model=resnet20", "rounds=1000", "batch_size=256"]
+    monkeypatch.setattr(limits, "cores", lambda: 4)
+    roomy = estimate.dry_run(SMALL, keys, None, "auto")
+    monkeypatch.setattr(limits, "memory_bytes", lambda: roomy.memory_bytes * 3 // 4)
+    tight = estimate.dry_run(SMALL, keys, None, "auto")
+    assert tight.processes < roomy.processes == 4
+    tight.check()
+
+
+def test_compiling_has_its_own_share_of_the_time(tmp_path):
+    (tmp_path / "loss.py").write_text(
+        "import functools, time, torch\n"
+        "from gradwire.timer import paused\n"
+        "compile_once = functools.cache(time.sleep)\n"
+        "def loss(outputs, labels):\n"
+        "    if outputs.requires_grad:\n"
+        "        with paused(): compile_once(0.05)\n"
+        "    return torch.nn.functional.cross_entropy(outputs, labels)\n"
+    )
+    log = run(SMALL, [f"loss={tmp_path}/loss.py:loss"], out=tmp_path / "run")
+    assert summary.summarise(log)["time_seconds"]["compiling"] > 0
 
 
 @pytest.mark.parametrize(

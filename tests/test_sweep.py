@@ -11,11 +11,11 @@ import psutil
 import pytest
 import tomli_w
 
-from gradwire import ConfigError, GradwireError, Interrupted, StorageError, read_log
+from gradwire import ConfigError, DataError, GradwireError, Interrupted, StorageError, read_log
 from gradwire.storage.lock import locked
+from gradwire.testing.folders import differences
 from gradwire_experiments import load_runs, run, run_sweep
 from launching import GRADWIRE, Job
-from training_cases import differences
 
 PLUGINS = Path(__file__).with_name("sweep_plugins.py")
 BASE = {
@@ -205,7 +205,7 @@ def test_the_tasks_of_a_job_array_do_each_run_once(tmp_path, monkeypatch):
 def test_a_sweep_that_grows_keeps_its_runs_and_one_that_changes_is_refused(tmp_path):
     run_sweep(BASE | {"sweep": {"algorithm.lr": [0.1]}}, out=tmp_path)
     before, grown = stamps(tmp_path), BASE | {"sweep": {"seed": [0, 1], "algorithm.lr": [0.1]}}
-    assert [each.folder.name for each in run_sweep(grown, out=tmp_path)] == ["lr=0.1", "lr=0.1,seed=1"]
+    assert [each.folder.name for each in run_sweep(grown, out=tmp_path)] == ["lr=0.1", "seed=1"]
     assert before.items() < stamps(tmp_path).items()
 
     longer = run_sweep(grown, ["rounds=8"], out=tmp_path)
@@ -220,6 +220,28 @@ def test_a_sweep_that_grows_keeps_its_runs_and_one_that_changes_is_refused(tmp_p
     assert stamps(tmp_path) == before
 
 
+def test_another_value_of_a_key_that_the_names_leave_out_gets_folders_of_its_own(tmp_path):
+    def names(seeds, *overrides):
+        sweep = BASE | {"rounds": 1, "sweep": {"seed": seeds, "algorithm.lr": [0.1, 0.2]}}
+        return [each.folder.name for each in run_sweep(sweep, overrides, out=tmp_path, procs=1)]
+
+    assert names([0]) == ["lr=0.1", "lr=0.2"] and names([1]) == ["lr=0.1,seed=1", "lr=0.2,seed=1"]
+    before = stamps(tmp_path)
+    assert names([1]) + names([0]) == names([1, 0]) and stamps(tmp_path) == before
+    for seed in (0, 1):
+        with pytest.raises(ConfigError, match="batch_size: was 8, is now 4"):
+            names([seed], "batch_size=4")
+
+
+def test_a_finished_sweep_is_left_alone_though_its_seeds_have_epochs_of_unlike_length(tmp_path):
+    data = BASE["data"] | {"partition": {"name": "dirichlet", "alpha": 0.5}}
+    sweep = BASE | {"data": data, "sweep": {"seed": [9, 0]}}
+    for _ in range(2):
+        runs = run_sweep(sweep, ["epochs=1"], out=tmp_path, procs=1)
+    assert [each.status for each in runs] == ["finished"] * 2
+    assert read_log(runs[0].folder).attributes["rounds"] < read_log(runs[1].folder).attributes["rounds"]
+
+
 def test_a_finished_run_does_not_pass_for_one_of_other_length_data_or_code(tmp_path):
     model = tmp_path / "model.py"
     model.write_text("import torch\ndef line(): return torch.nn.Linear(2, 2)\n")
@@ -231,7 +253,7 @@ def test_a_finished_run_does_not_pass_for_one_of_other_length_data_or_code(tmp_p
         run_sweep(sweep | {"sweep": {"rounds": [rounds]}}, out=tmp_path / "out")
     assert sorted(stamps(tmp_path / "out")) == ["rounds=1", "rounds=2"]
     sweep["sweep"] = {"rounds": [1]}
-    with pytest.raises(ConfigError, match="the data is not what the run"):
+    with pytest.raises(DataError, match="the data is not what the run"):
         run_sweep(sweep, {"data.path": tmp_path / "b.npz"}, out=tmp_path / "out")
     model.write_text(model.read_text() + "# changed\n")
     assert "The file in model.name has changed" in run_sweep(sweep, out=tmp_path / "out")[0].message

@@ -1,13 +1,17 @@
 """From a sweep file to its runs and their folders, before anything is trained."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
-from gradwire import ConfigError
+from gradwire import ConfigError, StorageError
+from gradwire_experiments import config_files, load_config, load_runs
+from gradwire_experiments.sweep import manifest
+from gradwire_experiments.sweep.folders import assign
 from gradwire_experiments.sweep.grid import points
-from gradwire_experiments.sweep.plan import part_of, plan
+from gradwire_experiments.sweep.parts import part_of
 
 EXAMPLE = """
 rounds = 3
@@ -70,6 +74,32 @@ def test_overrides_change_the_config_pin_a_swept_key_or_replace_its_list(read):
     ]
 
 
+def test_names_leave_out_the_keys_that_have_one_value_in_the_whole_sweep(read):
+    def names(*grids):
+        return [p.name for p in read("".join(f"[[sweep]]\n{grid}\n" for grid in grids))]
+
+    assert names("seed = [0]\nworkers = [2, 3]\nbatch_size = [8]") == ["workers=2", "workers=3"]
+    assert names("seed = [0]\nworkers = [2]") == ["workers=2,seed=0"]
+    assert names("seed = [0]", "seed = [0]\nworkers = [2]") == ["seed=0", "workers=2"]
+    assert names("seed = [0]\nworkers = [2]", "seed = [1]\nworkers = [2]") == ["seed=0", "seed=1"]
+    # Or a later sweep of other rounds would extend these runs.
+    assert names("seed = [0, 1]\nrounds = [5]") == ["rounds=5,seed=0", "rounds=5,seed=1"]
+
+
+def test_sweeping_a_plugins_name_says_once_what_that_resets(read, capsys):
+    text = """
+        algorithm = { name = "fedavg", lr = 0.03, local_steps = 10 }
+        [sweep]
+        seed = [0, 1]
+        "algorithm.name" = ["fedavg", "fedprox", "sgd"]"""
+    assert [p.config.algorithm.lr for p in read(text)[:3]] == [0.03, 0.1, 0.1]
+    note = capsys.readouterr().err
+    assert note.count("note") == 1 and "algorithm.lr, algorithm.local_steps in some of the runs" in note
+    runs = read(text.replace(', "sgd"', ""), *note.partition("add: ")[2].split())
+    assert {(p.config.algorithm.lr, p.config.algorithm.local_steps) for p in runs} == {(0.03, 10)}
+    assert capsys.readouterr().err == ""
+
+
 def test_paths_in_a_list_are_relative_to_the_file(read, tmp_path):
     runs = read('[data]\nname = "npz"\n[sweep]\n"data.path" = ["a.npz", "more/b.npz"]')
     assert [p.config.data.path for p in runs] == [tmp_path / "a.npz", tmp_path / "more/b.npz"]
@@ -79,7 +109,7 @@ def test_paths_in_a_list_are_relative_to_the_file(read, tmp_path):
 def test_folders_are_safe_and_distinct_whatever_the_values(tmp_path):
     paths = ["../../x", "/a/x", "/b/X", "$(rm) *\n", "é" * 300, "x" * 300, "x" * 301]
     runs = points({"data": {"name": "npz"}, "sweep": {"data.path": paths}})
-    folders = [each.folder for each in plan(runs, tmp_path)]
+    folders = [each.folder for each in assign(runs, tmp_path)]
     assert len({folder.name.lower() for folder in folders}) == len(paths)
     assert all(f.parent == tmp_path and re.fullmatch(r"\w[\w.,=+-]{,130}", f.name, re.ASCII) for f in folders)
 
@@ -126,6 +156,40 @@ def test_parts_that_cannot_share_out_the_runs_are_refused(monkeypatch):
     assert part_of("1/1") == (1, 1)
 
 
-def test_the_shipped_sweeps_are_valid():
-    files = list((Path(__file__).parents[1] / "experiments/sweeps").glob("*.toml"))
-    assert files and all(len(points(file)) >= 12 for file in files)
+@pytest.mark.parametrize("name", config_files.sweeps())
+def test_a_shipped_sweep_is_found_by_its_name_and_resets_nothing(name, capsys):
+    assert len(points(name.upper())) > 1 and capsys.readouterr().err == ""
+    with pytest.raises(ConfigError, match=f"is a sweep, not a recipe. Run it with `gradwire sweep {name}`"):
+        load_config(name)
+
+
+def test_a_recipe_is_a_sweep_only_with_a_list():
+    assert [p.config.seed for p in points("digits", ["sweep.seed=[3,4]"])] == [3, 4]
+    for name, message in {
+        "digits": "use `gradwire run digits`",
+        "dmeo": '"demo"',
+        "demo.toml": '"demo"',
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            points(name)
+
+
+def test_the_stored_list_of_a_sweeps_runs_opens(tmp_path):
+    """Every later version must open this file as it is."""
+    shutil.copy(Path(__file__).parent / "stored/sweep.json", tmp_path)
+    runs = load_runs(tmp_path, table="runs")
+    assert runs[["run", "status", "seed"]].values.tolist() == [
+        ["seed=0", "pending", 0],
+        ["seed=1", "pending", 1],
+    ]
+
+
+def test_a_later_releases_sweep_is_refused_and_a_damaged_list_stops_only_a_reader(read, tmp_path):
+    (tmp_path / "sweep.json").write_text('{"format_version": 99, "grids": []}')
+    for use in (manifest.read, lambda out: assign(read(EXAMPLE), out)):
+        with pytest.raises(StorageError, match=r"format version 99.*Upgrade"):
+            use(tmp_path)
+    (tmp_path / "sweep.json").write_text('{"format_')
+    with pytest.raises(StorageError, match="damaged"):
+        manifest.read(tmp_path)
+    assert len(assign(read(EXAMPLE), tmp_path)) == 18

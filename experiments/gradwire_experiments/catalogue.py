@@ -1,4 +1,4 @@
-"""What is installed: each plugin's summary, paper and options, read from its class."""
+"""What is installed: each plugin's summary, paper and options, and the shipped recipes and sweeps."""
 
 import dataclasses
 import inspect
@@ -7,12 +7,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError, suggest
-from gradwire.models import MODELS, zoo
+from gradwire.models import zoo
 from gradwire.options import Options
+from gradwire_experiments import config_files
 
 KINDS = (
     "compressor",
@@ -26,13 +29,16 @@ KINDS = (
     "dataset",
     "partition",
     "model",
+    "recipe",
+    "sweep",
 )
+_FILES = {"recipe": config_files.recipes, "sweep": config_files.sweeps}
 _CITATION = re.compile(r"\(([^()]*, (?:19|20)\d\d[^()]*)\)")
 
 
 @dataclass
 class Entry:
-    """One plugin. `options` has each key's default, which is None if it is unset or `required`."""
+    """One plugin or shipped file. `options` has each key's default, which is None if it is unset or `required`."""
 
     kind: str
     name: str
@@ -40,18 +46,19 @@ class Entry:
     paper: str = ""
     options: dict[str, Any] = field(default_factory=dict)
     required: list[str] = field(default_factory=list)
+    path: str = ""  # of a recipe or a sweep
 
 
 def entries(which: str | None = None) -> list[Entry]:
-    """Every plugin, or those of one kind or name."""
-    found = [(kind, name) for kind in KINDS for name in sorted(_loaders(kind))]
+    """Everything, or what is of one kind or name."""
+    found = [(kind, name) for kind in KINDS for name in _names(kind)]
     if which is not None:
         words = {pair: (*pair, f"{pair[0]}s") for pair in found}
         meant = registry.match(which, (word for each in words.values() for word in each))
         chosen = [pair for pair in found if meant in words[pair]]
         if not chosen:
             names = {word for kind, name in found for word in (f"{kind}s", name)}
-            raise ConfigError(f'there is no plugin or kind "{which}". {suggest(which, names)}')
+            raise ConfigError(f'there is no plugin, recipe, sweep or kind "{which}". {suggest(which, names)}')
         found = chosen
     names = {name for _, name in found}
     return [_entry(kind, name) for kind, name in found if _short_name(name) not in names - {name}]
@@ -84,13 +91,20 @@ def _short_name(name: str) -> str:
     return short if short and short not in zoo.OWN else name
 
 
+def _names(kind: str) -> list[str]:
+    return sorted(_FILES[kind]() if kind in _FILES else _loaders(kind))
+
+
 def _loaders(kind: str) -> dict[str, Callable[[], Any]]:
     if kind == "model":
-        return {name: partial(MODELS.get, name) for name in MODELS}
+        return {name: partial(zoo.MODELS.get, name) for name in zoo.MODELS}
     return {name: point.load for name, point in registry.installed(kind).items()}
 
 
 def _entry(kind: str, name: str) -> Entry:
+    if kind in _FILES:
+        path = _FILES[kind]()[name]
+        return Entry(kind, name, _opening_comment(path), path=str(path))
     try:
         plugin = _loaders(kind)[name]()
         defaults = _defaults(plugin)
@@ -124,3 +138,8 @@ def _defaults(plugin: Any) -> dict[str, Any]:
 def _opening(thing: Any) -> str:
     """A docstring's first paragraph, on one line."""
     return " ".join(inspect.cleandoc(thing.__doc__ or "").split("\n\n")[0].split())
+
+
+def _opening_comment(path: Path) -> str:
+    lines = takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
+    return " ".join(line.lstrip("# ") for line in lines)

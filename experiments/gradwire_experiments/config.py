@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from gradwire import registry
@@ -14,8 +13,6 @@ from gradwire.options import Natural, Options, option_types
 from gradwire.pipeline.settings import Pipeline
 from gradwire.settings import Settings
 from gradwire.units import Seconds
-from gradwire_experiments import config_files, overrides
-from gradwire_experiments.overrides import Overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,45 +65,3 @@ class Config(Settings):
                 if isinstance(inner, Options) and (own := registry.match(key, option_types(type(inner)))):
                     raise ConfigError(f'there is no such option. Did you mean "{name}.{own}"?', key)
         return super().from_keys(table, subject)
-
-
-ConfigLike = Config | Mapping[str, Any] | Path | str | None
-
-
-def load_config(config: ConfigLike = None, changes: Overrides = ()) -> Config:
-    """From a recipe's name, a file, a table or a `Config`, with overrides such as `["rounds=200"]`."""
-    parsed = overrides.parse(changes)
-    loaded = _load(config, parsed)
-    if registry.match("data.path", parsed) and not registry.match("data.name", parsed):
-        name = loaded.data.table()["name"]
-        if loaded.data.path and name in ("digits", "synthetic"):
-            raise ConfigError(f'"{name}" reads no file. Set data.name too, such as to "npz".', "data.path")
-    return loaded
-
-
-def _load(config: ConfigLike, parsed: dict[str, Any]) -> Config:
-    if isinstance(config, Config):
-        if not parsed:
-            return config
-        config = {key: getattr(config, key) for key in option_types(Config)}
-    if not isinstance(config, str | Path):
-        return _build(overrides.apply(config or {}, parsed))
-    path = config_files.find(config)
-    table = config_files.read_table(path)
-    try:
-        return _build(overrides.apply(table, parsed))
-    except ConfigError as error:
-        if any(f"{error.key}.".startswith(f"{key}.") or key.startswith(f"{error.key}.") for key in parsed):
-            raise
-        raise ConfigError(error.problem, f"{config}: {error.key}" if error.key else str(config)) from None
-
-
-def _build(table: dict[str, Any]) -> Config:
-    try:
-        return Config.build(table)
-    except ConfigError as error:
-        inner, _, key = error.key.rpartition(".")
-        if inner and "no such option" in error.problem and key in option_types(Config):
-            advice = f'The run\'s own "{key}" goes at the top of the file, before the first [table].'
-            raise ConfigError(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
-        raise

@@ -1,4 +1,4 @@
-"""Config files and shipped recipes, as plain tables."""
+"""Config files, and the shipped recipes and sweeps, as plain tables."""
 
 import re
 import tomllib
@@ -30,21 +30,31 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_RECIPES.glob("*.toml"))}
 
 
-def find(name: str | Path) -> Path:
-    """The file of this name, or else the recipe."""
+def sweeps() -> dict[str, Path]:
+    """The shipped sweeps, by name."""
+    return {path.stem: path for path in sorted(_RECIPES.glob("sweeps/*.toml"))}
+
+
+def find(name: str | Path, sweep: bool = False) -> Path:
+    """The file of this name, or else the shipped recipe or sweep. `sweep` says which is looked for."""
     path = Path(name).expanduser()
     if path.is_file() or (path.exists() and not path.is_dir()):
         return path
-    if recipe := registry.match(str(name), recipes()):
-        return recipes()[recipe]
+    shipped = recipes() | sweeps()  # overrides can make a sweep of a recipe
+    if own := registry.match(str(name), shipped):
+        if own in sweeps() and not sweep:
+            raise ConfigError(f'"{name}" is a sweep, not a recipe. Run it with `gradwire sweep {own}`.')
+        return shipped[own]
     if path.is_dir():
         hint = f" To continue the run in it: gradwire run {path / 'config.toml'} --out {path}"
         raise ConfigError(
             f"{path} is a folder, not a config file.{hint if (path / 'config.toml').is_file() else ''}"
         )
+    kind, names = ("shipped sweep", sweeps()) if sweep else ("recipe", recipes())
     if path.suffix or len(path.parts) > 1:
-        raise ConfigError(f"there is no file {path}.")
-    raise ConfigError(f'"{name}" is neither a file nor a recipe. {suggest(str(name), recipes())}')
+        hint = f' The {kind} is named "{path.stem}".' if path.stem in names else ""
+        raise ConfigError(f"there is no file {path}.{hint}")
+    raise ConfigError(f'"{name}" is neither a file nor a {kind}. {suggest(str(name), names)}')
 
 
 def read_table(path: Path) -> dict[str, Any]:

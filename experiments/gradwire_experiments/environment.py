@@ -3,7 +3,7 @@
 import hashlib
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ from gradwire.simulation import Simulation
 from gradwire.storage.log import Log
 from gradwire.transfer import weights
 from gradwire_experiments import job
+from gradwire_experiments.labels import flatten
 
 # A change in one of these can change the rounding, or the random numbers.
 _NUMERICS = {
@@ -65,6 +66,11 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [f"{change}, so the results may differ from an unbroken run's." for change in found]
 
 
+def changed_files(logged: Mapping[str, Any], table: Mapping[str, Any]) -> list[str]:
+    """The config's keys whose files are no longer those of the `logged` environment."""
+    return [key for key, digest in file_digests(table).items() if logged["files"].get(key) != digest]
+
+
 def check_data(log: Log, fingerprint: str) -> None:
     """Refuse data other than what a run started with."""
     if log.environment["data"] != fingerprint:
@@ -81,15 +87,6 @@ def file_digests(table: Mapping[str, Any]) -> dict[str, str]:
     if "weights" in table["model"] and (digest := weights.digest(table["model"]["weights"])):
         digests["model.weights"] = digest
     return digests
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted key."""
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _processor() -> str:

@@ -2,9 +2,8 @@
 
 import os
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -16,7 +15,9 @@ from gradwire.simulation import Simulation
 from gradwire.storage.checkpoints import GENERATIONS, generations
 from gradwire.units import Size
 from gradwire_experiments import folder, forking, job, limits
-from gradwire_experiments.config import Config, ConfigLike, load_config
+from gradwire_experiments.config import Config
+from gradwire_experiments.forking import Procs
+from gradwire_experiments.loading import ConfigLike, load_config
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.summary import describe
 
@@ -24,6 +25,7 @@ from gradwire_experiments.summary import describe
 _WORKING_VECTORS = 8
 _MESSAGE_BYTES = 600  # in memory, for each worker and collective of a round
 _LOG_ROW_BYTES = 100  # the same on disk, in the journal and metrics.h5 together
+MEMORY_SHARE = 0.8  # of the machine's, that processes fill if nobody says how many to start
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,6 @@ class Needs:
                 "fewer workers or rounds, or checkpoint_every = 0."
             )
 
-    def table(self) -> dict[str, Any]:
-        """As plain values, for JSON."""
-        return asdict(self)
-
     def text(self) -> str:
         """For people."""
         done = f", of which {self.folder} has {self.rounds_done:,} already" if self.rounds_done else ""
@@ -76,8 +74,9 @@ class Needs:
         )
 
 
-def needs(config: Config, sim: Simulation, out: Path, processes: int, here: int) -> Needs:
+def needs(config: Config, sim: Simulation, out: Path | None, processes: int, here: int) -> Needs:
     """For `processes` in all, of which `here` are on this machine."""
+    out = out or Path("runs")
     footprint, cohort, stages = config.footprint(), config.cohort_size, job.stages(sim)
     vector = 4 * sum(sim.profile.sizes) if stages > 1 else sim.model.weights.nbytes
     state = min(config.workers, cohort * sim.rounds) * (
@@ -109,27 +108,44 @@ def needs(config: Config, sim: Simulation, out: Path, processes: int, here: int)
     )
 
 
-def dry_run(config: ConfigLike, changes: Overrides, out: Path | None, procs: int | None) -> Needs:
+def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: Procs) -> Needs:
+    """For the processes that the run starts itself. With "auto" they are no more than fit the memory."""
+    fewest, mpi = job.fewest_processes(sim), config.transport == "mpi"
+    processes = forking.count(sim, procs if isinstance(procs, int) else None)
+    processes = fewest if procs is None or (procs == "auto" and mpi) else processes
+    if mpi and processes > 1:
+        raise ConfigError(
+            f'"mpi" needs mpirun to start the processes: mpirun -n {processes} gradwire run ...', "transport"
+        )
+    while True:
+        found = needs(config, sim, out, processes, processes)
+        fits = found.memory_bytes < MEMORY_SHARE * found.memory_limit_bytes
+        if fits or procs != "auto" or processes == fewest:
+            return found
+        processes = max(processes // fewest // 2, 1) * fewest
+
+
+def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: Procs) -> Needs:
     """The needs of a run, with its traffic. Nothing is trained or written, and a run in `out` must be this one."""
-    config = load_config(config, changes)
-    earlier = folder.earlier_run(out.expanduser(), config) if out else None
-    sim, started = job.prepare(config), launcher.detect()
-    processes = (started.size or 1) if started else forking.count(sim, procs)
-    job.check_processes(sim, processes)
-    found = needs(
-        config,
-        sim,
-        (out or Path("runs")).expanduser(),
-        processes,
-        started.local_size if started else processes,
-    )
+    config, out = load_config(config, overrides), out and out.expanduser()
+    earlier = folder.earlier_run(out, config) if out else None
+    sim = job.prepare(config)
+    if started := launcher.detect():
+        job.check_processes(sim, started.size or 1)
+        found = needs(config, sim, out, started.size or 1, started.local_size)
+    else:
+        found = without_launcher(config, sim, out, procs)
     down, up = (None, None) if config.algorithm.decentralised else _traffic(sim)
-    done = (
-        max((int(path.name[6:]) for path in generations(out.expanduser() / "checkpoints")), default=0)
-        if out
-        else 0
-    )
-    done = sim.rounds if folder.is_finished(earlier, config) else done
+    done = 0
+    if earlier:
+        saved = [
+            int(path.name.removeprefix("round-")) for path in generations(earlier.folder / "checkpoints")
+        ]
+        done = max(saved, default=0)
+        folder.check_length(
+            earlier.folder, config, max(done, earlier.attributes.get("model_round", 0)), sim.rounds
+        )
+        done = sim.rounds if folder.is_finished(earlier, config) else done
     return replace(found, bytes_up=up, bytes_down=down, rounds_done=done)
 
 

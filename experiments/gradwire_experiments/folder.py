@@ -8,28 +8,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gradwire.errors import ConfigError
+from gradwire.errors import ConfigError, StorageError
 from gradwire.storage import files
 from gradwire.storage.log import JOURNAL, Log, has_log, read_log
+from gradwire.storage.log_writer import mark_failed
 from gradwire_experiments.config import Config
-from gradwire_experiments.environment import file_digests, flatten
+from gradwire_experiments.environment import file_digests
+from gradwire_experiments.labels import flatten
 
-GENERATIONS = "evolution.generations"
-LENGTH_KEYS = ("rounds", "epochs")
+_GENERATIONS_KEY = "evolution.generations"
+_LENGTH_KEYS = ("rounds", "epochs")
 MUTABLE_KEYS = (
-    *LENGTH_KEYS,
-    GENERATIONS,
-    *(
-        "eval_every",
-        "checkpoint_every",
-        "transport",
-        "timeout",
-        "device",
-        "threads",
-        "state_memory",
-        "data.path",
-        "data.verify",
-    ),
+    *_LENGTH_KEYS,
+    _GENERATIONS_KEY,
+    "eval_every",
+    "checkpoint_every",
+    "transport",
+    "timeout",
+    "device",
+    "threads",
+    "state_memory",
+    "data.path",
+    "data.verify",
 )
 
 
@@ -46,10 +46,15 @@ def create_new(name: str) -> Path:
     return folder
 
 
-def earlier_run(folder: Path, config: Config) -> Log | None:
-    """The attributes of the run that `config` would continue, if there is one. Any other is refused."""
+def check_no_file(folder: Path) -> None:
+    """Refuse a file in the place of an output folder."""
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise ConfigError(f"{folder} is a file, not a folder. Choose another --out.")
+
+
+def earlier_run(folder: Path, config: Config) -> Log | None:
+    """The attributes of the run that `config` would continue, if there is one. Any other is refused."""
+    check_no_file(folder)
     if not has_log(folder):
         own = ["config.toml", "model.pt", "personal.pt", "best.pt", "slim.pt", "checkpoints"]
         own += (
@@ -71,23 +76,36 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
 
 
 def is_finished(log: Log | None, config: Config) -> bool:
-    """Whether the run has finished, at the length that `config` asks for."""
+    """Whether the run has finished, at the length that `config` asks for, and still has its model."""
     return (
         log is not None
         and log.status == "finished"
-        and all(log.config.get(k) == getattr(config, k) for k in LENGTH_KEYS)
-        and dict(flatten(log.config)).get(GENERATIONS) == (config.evolution and config.evolution.generations)
+        and all(log.config.get(key) == getattr(config, key) for key in _LENGTH_KEYS)
+        and log.config.get("evolution", {}).get("generations")
+        == (config.evolution and config.evolution.generations)
+        and os.path.exists(log.folder / "model.pt")
     )
 
 
-def length_key(config: Config) -> str:
-    """The key that makes this run longer."""
-    return GENERATIONS if config.evolution else "epochs" if config.epochs else "rounds"
+def check_length(folder: Path, config: Config, done: int, rounds: int) -> None:
+    """Refuse to end a run at fewer `rounds` than it has `done`."""
+    if rounds < done:
+        raise ConfigError(
+            f"the run in {folder} has done {done:,} rounds, so it cannot end at {rounds:,}. Choose another --out.",
+            _GENERATIONS_KEY if config.evolution else "epochs" if config.epochs else "rounds",
+        )
+
+
+def log_failure(folder: Path, message: str) -> None:
+    """For a run whose processes are gone: mark its log as failed, unless they did that themselves."""
+    with suppress(StorageError):
+        mark_failed(folder, read_log(folder, ()).attributes["attempt"], message)
 
 
 def _mutable(config: Config) -> list[str]:
     """A run in generations is extended by more of them, since the length of each is fixed by the first."""
-    return [key for key in MUTABLE_KEYS if key not in (LENGTH_KEYS if config.evolution else (GENERATIONS,))]
+    fixed = _LENGTH_KEYS if config.evolution else (_GENERATIONS_KEY,)
+    return [key for key in MUTABLE_KEYS if key not in fixed]
 
 
 def _differences(log: Log, config: Config) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,10 @@ from gradwire.transport import Distributed, Transport
 from gradwire_experiments import job, limits, signals
 from gradwire_experiments.watchdog import Watchdog
 
+Procs = int | Literal["auto"] | None  # so many, one for each core where that pays, or the fewest
 Work = Callable[[Transport, Watchdog], None]
+
+CANNOT_FORK = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
 
 # Less work than this is done sooner than it is shared out. A batch's Python costs about as much as 20 MFLOP.
 _FEWEST_FLOPS_A_ROUND, _FEWEST_FLOPS = 1e9, 1e11
@@ -30,38 +34,44 @@ _BATCH_FLOPS = 2e7
 _GRACE_SECONDS = 3.0
 
 
-def can_fork(sim: Simulation) -> bool:
+def _can_fork(sim: Simulation) -> bool:
     """CUDA does not survive a fork, nor do OpenMP's threads, nor macOS's system libraries."""
     return sys.platform == "linux" and sim.host.device.type == "cpu" and sim.settings.threads == 1
+
+
+def check_count(flag: str, processes: int | None) -> None:
+    """For callers from Python, whose numbers the command line has not checked."""
+    if processes is not None and processes < 1:
+        raise ConfigError(f"must be at least 1, not {processes}.", flag)
 
 
 def count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
     fewest, cohort = job.fewest_processes(sim), sim.settings.cohort_size
-    if (asked or fewest) > 1 and not can_fork(sim):
-        problem = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
+    check_count("--procs", asked)
+    if (asked or fewest) > 1 and not _can_fork(sim):
         if asked:
-            raise ConfigError(problem, "--procs")
-        raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {problem}")
+            raise ConfigError(CANNOT_FORK, "--procs")
+        raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {CANNOT_FORK}")
     if asked is not None:
         job.check_processes(sim, asked)
         return asked
     if sim.dispatcher.xla:
-        return max(min(xla.chips(), cohort), 1) if can_fork(sim) else 1
+        return max(min(xla.chips(), cohort), 1) if _can_fork(sim) else 1
     steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.shards.size(0))
     flops = cohort * steps * (_BATCH_FLOPS + size * sim.profile.training_flops)
-    if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
+    if not _can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
         return fewest
     turns = -(-cohort // max(min(limits.cores() // job.stages(sim), cohort), 1))
     return max(-(-cohort // turns) * job.stages(sim), fewest)  # more would not shorten the longest queue
 
 
-def fork(processes: int, timeout: float, work: Work) -> None:
+def fork(processes: int, timeout_seconds: float, work: Work) -> None:
     """Do `work` on each of some new processes. An error that they all raise is raised here."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="gradwire-") as meeting, reader, writer:
-        place = (processes, Path(meeting), os.getpid(), timeout, work, writer)
+        place = (processes, Path(meeting), os.getpid(), timeout_seconds, work, writer)
         children = [context.Process(target=_child, args=(rank, *place)) for rank in range(processes)]
         received: list[int] = []
 
@@ -118,11 +128,11 @@ def settle(parent: int) -> None:
 
 
 def _child(
-    rank: int, size: int, meeting: Path, parent: int, timeout: float, work: Work, outcome: Connection
+    rank: int, size: int, meeting: Path, parent: int, timeout_seconds: float, work: Work, outcome: Connection
 ) -> None:
     settle(parent)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    watchdog, error = Watchdog(rank, timeout), None
+    watchdog, error = Watchdog(rank, timeout_seconds), None
     try:
         with watchdog.guarding():
             store = dist.FileStore(str(meeting / "store"), size)

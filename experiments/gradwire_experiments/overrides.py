@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gradwire import registry
@@ -56,19 +56,39 @@ def apply(table: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
             name = registry.match(name, parent) or name
             inner = parent.setdefault(name, {})
             if isinstance(inner, str):
-                inner = parent[name] = {"plan" if name.lower() == "pipeline" else "name": inner}
+                inner = parent[name] = _spelt_out(name, inner)
             elif hasattr(inner, "table"):
                 inner = parent[name] = inner.table()
             elif not isinstance(inner, dict):
                 raise ConfigError(f"is not a table, so it has no key {last!r}.", ".".join(tables[:depth]))
             parent = inner
-        for pair in _RIVALS:
-            if own := registry.match(last, pair):
-                rival = pair[pair[0] == own]
-                if not registry.match(".".join([*tables, rival]), changes):
-                    parent.pop(registry.match(rival, parent) or rival, None)
+        for rival in _rivals(last):
+            if not registry.match(".".join([*tables, rival]), changes):
+                parent.pop(registry.match(rival, parent) or rival, None)
         _set(parent, tables[-1] if tables else "", last, changes[key])
     return changed
+
+
+def dropped(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted keys and values that `apply` took out of `old` to make `new`, with nothing in their place."""
+    for key, value in old.items():
+        value = value.table() if hasattr(value, "table") else value
+        if (own := registry.match(key, new)) is None:
+            if not any(registry.match(rival, new) for rival in _rivals(key)):
+                yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            inner = _spelt_out(key, new[own]) if isinstance(new[own], str) else new[own]
+            if isinstance(inner, Mapping) and str(new[own]).lower() != "none":
+                yield from dropped(value, inner, f"{prefix}{key}.")
+
+
+def _rivals(key: str) -> list[str]:
+    return [pair[pair[0] == own] for pair in _RIVALS if (own := registry.match(key, pair))]
+
+
+def _spelt_out(key: str, text: str) -> dict[str, Any]:
+    """The table that this text is short for."""
+    return {"plan" if key.lower() == "pipeline" else "name": text}
 
 
 def _set(table: dict[str, Any], table_name: str, key: str, value: Any) -> None:

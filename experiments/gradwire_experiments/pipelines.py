@@ -57,7 +57,7 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
                 model,
                 inputs,
                 stages=pipeline.stages,
-                memory=pipeline.memory,
+                memory_bytes=pipeline.memory,
                 microbatches=microbatches,
                 schedule=schedule,
                 optimizer_states=_extra_vectors(config),

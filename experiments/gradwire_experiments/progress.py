@@ -1,5 +1,6 @@
 """Showing a run as it goes: a bar on a terminal, and plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -56,9 +57,10 @@ class Display(Warnings):
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:
         from gradwire_experiments import job
 
-        self._sim, self._first_round, self._start = sim, sim.round, time.monotonic()
+        # The first round pays for imports and compiling, so the speed is that of the rounds after it.
+        self._sim, self._first_round, self._start = sim, sim.round + 1, 0.0
         self._recent: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_ROUNDS)
-        self._tested, self._shown_at, self._examples = "", -_LINE_SECONDS, 0
+        self._tested, self._shown_at, self._examples = "", -math.inf, 0
         self._unit = "images" if len(sim.dispatcher.data.input_shape) == 3 else "examples"
         transport = job.world(sim)
         processes = f"{transport.size} processes ({transport.name})" if transport.size > 1 else "1 process"
@@ -83,13 +85,15 @@ class Display(Warnings):
 
     def update(self, rows: "Rows") -> None:
         sim = self._sim
-        now = time.monotonic() - self._start - sim.timer.seconds.get("features", 0.0)
+        now = time.monotonic() - sim.timer.seconds.get("features", 0.0)
         if "eval" in rows:
             tested = {name: values[0] for name, values in rows["eval"].items()}
             self._tested = f"  test {scores(tested, brief=True)}"
             return
         row = {name: values[0] for name, values in rows["train"].items()}
         self._examples += row["examples"]
+        if sim.round == self._first_round:
+            self._start, self._examples = now, 0
         if sim.dispatcher.loss_name in row:
             self._recent.append(row)
         if now - self._shown_at < (_LINE_SECONDS if self._bar.disable else 0.1) and sim.round < sim.rounds:
@@ -99,10 +103,10 @@ class Display(Warnings):
             n for n in (sim.dispatcher.loss_name, "top1_accuracy") if self._recent and n in self._recent[0]
         ]
         means = {name: sum(each[name] for each in self._recent) / len(self._recent) for name in names}
-        left = Seconds.of(round(now / (sim.round - self._first_round) * (sim.rounds - sim.round)))
-        text = (
-            f"{scores(means)}{self._tested}  {self._examples / now:,.0f} {self._unit}/s  {left.brief()} left"
-        )
+        text = f"{scores(means)}{self._tested}"
+        if (seconds := now - self._start) > 0:
+            left = Seconds.of(round(seconds / (sim.round - self._first_round) * (sim.rounds - sim.round)))
+            text += f"  {self._examples / seconds:,.0f} {self._unit}/s  {left.brief()} left"
         if self._bar.disable:
             print(f"round {sim.round:,}/{sim.rounds:,}  {text}", file=sys.stderr, flush=True)
         else:

@@ -18,6 +18,7 @@ from gradwire.storage.lock import locked
 from gradwire.storage.log_writer import LogWriter
 from gradwire_experiments import environment, folder, job, sentinel
 from gradwire_experiments.config import Config
+from gradwire_experiments.labels import flatten
 
 TimerRow = tuple[str, int, int, float]  # label, rank, calls, seconds
 _MOST_LABEL_ROWS = 1000  # workers in the `labels` table
@@ -42,10 +43,8 @@ class Recorder:
             environment.check_data(self.earlier, self._environment["data"])
             for change in environment.changes(self.earlier.environment, self._environment):
                 warn(change)
-            done = self.earlier.attributes.get("model_round", 0)
-            if sim.rounds < done:
-                raise ConfigError(too_short(out, done, sim.rounds), folder.length_key(config))
-            horizon, keys = self.earlier.attributes["horizon"], environment.flatten(config.table())
+            folder.check_length(out, config, self.earlier.attributes.get("model_round", 0), sim.rounds)
+            horizon, keys = self.earlier.attributes["horizon"], flatten(config.table())
             if horizon != (sim.horizon if config.evolution else sim.rounds) and any(
                 k.endswith("schedule.name") and v != "constant" for k, v in keys
             ):
@@ -119,11 +118,6 @@ class Recorder:
                 "Restore its plan, or choose another --out.",
                 "pipeline",
             )
-
-
-def too_short(out: Path, done: int, rounds: int) -> str:
-    """Why a run cannot be shortened."""
-    return f"the run in {out} has done {done:,} rounds, so it cannot end at {rounds:,}. Choose another --out."
 
 
 def _label_counts(sim: Simulation) -> dict[str, list[int]]:

@@ -35,6 +35,14 @@ def claim(folder: Path | str | None, message: str) -> bool:
     return True
 
 
+def cause(folder: Path | str) -> str:
+    """The failure that was claimed in this folder, if there is one."""
+    try:
+        return Path(folder, FAILURE).read_text("utf-8", "replace").strip()
+    except OSError:
+        return ""
+
+
 class Sentinel:
     """Each line on the pipe is JSON, and sets some of: rank, timeout, job, folder, attempt, writes, announced, done."""
 
@@ -108,10 +116,8 @@ class Sentinel:
         )
 
     def _failure(self) -> str:
-        for folder in filter(None, (self._told["folder"], self._told.get("job"))):
-            with suppress(OSError):
-                return Path(folder, FAILURE).read_text("utf-8").strip()
-        return ""
+        causes = map(cause, filter(None, (self._told["folder"], self._told.get("job"))))
+        return next(filter(None, causes), "")
 
     def _kill(self, number: int) -> None:
         if os.getppid() == self._pid:

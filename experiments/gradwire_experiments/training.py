@@ -8,17 +8,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gradwire.accounting import Rows
-from gradwire.errors import ConfigError, Diverged, GradwireError, Interrupted, StorageError
+from gradwire.errors import Diverged, GradwireError, Interrupted, StorageError
 from gradwire.simulation import Simulation
 from gradwire.storage import files
 from gradwire.storage.checkpoints import Checkpoints
 from gradwire.timer import now
 from gradwire.units import Seconds
-from gradwire_experiments import exits, job, signals
+from gradwire_experiments import exits, folder, job, signals
 from gradwire_experiments.config import Config
-from gradwire_experiments.folder import length_key
 from gradwire_experiments.progress import Progress
-from gradwire_experiments.recorder import Recorder, TimerRow, too_short
+from gradwire_experiments.recorder import Recorder, TimerRow
 from gradwire_experiments.watchdog import Watchdog
 
 _STATUSES: dict[type, str] = {
@@ -26,6 +25,7 @@ _STATUSES: dict[type, str] = {
     Interrupted: "interrupted",
     KeyboardInterrupt: "interrupted",
 }
+_SHORTEST_COMPILE_SECONDS = 0.01  # less is the noise of reading two clocks
 
 
 class Training:
@@ -76,8 +76,7 @@ class Training:
         self._saved_round = sim.round
 
         def begin() -> None:
-            if sim.rounds < sim.round:
-                raise ConfigError(too_short(self._out, sim.round, sim.rounds), length_key(self._config))
+            folder.check_length(self._out, self._config, sim.round, sim.rounds)
             if self._recorder:
                 self._recorder.begin(notes, attempt)
 
@@ -92,7 +91,10 @@ class Training:
     def _train(self, received: list[int]) -> None:
         sim, logging_seconds = self._sim, 0.0
         while sim.round < sim.rounds:
+            paused = _paused_seconds()
             rows, start = sim.step(), now()
+            if (compiling := _paused_seconds() - paused) > _SHORTEST_COMPILE_SECONDS:
+                sim.timer.add("compile", compiling)
             # A row cannot hold the time that it takes to write.
             rows["train"]["seconds"][0] += logging_seconds
             self._log(rows)
@@ -173,9 +175,8 @@ class Training:
 
     def _evaluation_is_due(self) -> bool:
         every, sim = self._config.eval_every, self._sim
-        if (
-            every is None
-        ):  # it does not follow the run's length, so that an extended run equals an unbroken one
+        # The default does not follow the run's length, so that an extended run equals an unbroken one.
+        if every is None:
             every = math.ceil(sim.rounds_per_epoch)
         return every > 0 and sim.round % every == 0
 
@@ -207,3 +208,9 @@ class Training:
         path = self._out / "logs" / f"rank-{self._transport.rank}.log"
         with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+
+def _paused_seconds() -> float:
+    """What `now`, and so every timer but the round's, has left out so far: compiling and loading code."""
+    running = now()
+    return time.perf_counter() - running

@@ -29,8 +29,8 @@ _SHORTEST_SETUP_SECONDS = 120.0  # and at least this long
 class Watchdog:
     """Each timed block and each worker is a sign of progress, so a round may take as long as it needs."""
 
-    def __init__(self, rank: int, timeout: float) -> None:
-        self._rank, self._timeout = rank, float(timeout)
+    def __init__(self, rank: int, timeout_seconds: float) -> None:
+        self._rank, self._timeout = rank, float(timeout_seconds)
         self._folder: Path | None = None
         self._transport: Transport | None = None
         theirs, self._pipe = os.pipe()

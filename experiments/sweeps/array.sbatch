@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # A sweep as a Slurm job array. Each task does its share of the runs, one on each of its cores.
 #
-#     job=$(sbatch --parsable array.sbatch cifar10.toml runs/cifar10)
-#     sbatch --dependency=afterany:$job --wrap "gradwire report runs/cifar10"
+#     job=$(sbatch --parsable array.sbatch compression runs/compression)
+#     sbatch --dependency=afterany:$job --wrap "gradwire report runs/compression"
 #
 # Submit it with gradwire's environment active. Submitting it again does what is left.
 #SBATCH --job-name=gradwire
@@ -15,7 +15,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-gradwire sweep "${1:?name the sweep file}" --out "${2:?name the output folder}" &
+gradwire sweep "${1:?name a shipped sweep or a sweep file}" --out "${2:?name the output folder}" &
 sweep=$!
 
 # Five minutes before the time limit, Slurm signals this shell. The runs then make checkpoints and stop.

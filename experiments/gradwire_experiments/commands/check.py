@@ -21,7 +21,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Test a plugin against the contract, and measure it. Exits with 1 if a check fails."""
-    from gradwire.testing import examine
+    from gradwire.testing.conformance import examine
     from gradwire_experiments import overrides
 
     report = examine(overrides.apply({"name": plugin}, options or ()), workers=workers, measure=True)

@@ -13,11 +13,13 @@ import typer
 def listing(
     which: Annotated[
         str | None,
-        typer.Argument(metavar="[KIND|NAME]", help="Such as compressors, or qsgd.  [default: everything]"),
+        typer.Argument(
+            metavar="[KIND|NAME]", help="Such as compressors, qsgd, recipes or sweeps.  [default: everything]"
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
 ) -> None:
-    """Show the installed plugins, with their options, defaults and papers."""
+    """Show the plugins, with their options, defaults and papers, and the shipped recipes and sweeps."""
     from gradwire_experiments import catalogue
 
     entries = catalogue.entries(which)
@@ -36,4 +38,6 @@ def listing(
             for text in (entry.summary, catalogue.spell(entry)):
                 for line in textwrap.wrap(text, width - 6, break_on_hyphens=False):
                     print(f"      {line}")
+            if entry.path:  # on one line, to be copied
+                print(f"      {entry.path}")
         print()

@@ -8,26 +8,23 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from gradwire.errors import ConfigError
-
-
-def _option(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, metavar=metavar, show_default=False, **more)
+from gradwire_experiments.commands.flags import option
 
 
 def _count(help: str, *names: str, most: int = 2**24) -> Any:
-    return _option("N", help, *names, min=1, max=most)
+    return option("N", help, *names, min=1, max=most)
 
 
 def plan(
     source: Annotated[
         str, Argument(metavar="MODEL|PROFILE", help="A model's name, file.py:function, or a profile's file.")
     ],
-    cluster: Annotated[Path, _option("FILE", "The devices and their links, in TOML.")],
+    cluster: Annotated[Path, option("FILE", "The devices and their links, in TOML.")],
     batch_size: Annotated[int | None, _count("Of one replica. Default: one example a micro-batch.")] = None,
     microbatches: Annotated[int | None, _count("In a batch. Default: four a device.", most=4096)] = None,
-    schedule: Annotated[str, _option("NAME", "1f1b (default) or gpipe.")] = "1f1b",
+    schedule: Annotated[str, option("NAME", "1f1b (default) or gpipe.")] = "1f1b",
     optimizer: Annotated[
-        str, _option("NAME", "For its memory: sgd, momentum (default) or adam.")
+        str, option("NAME", "For its memory: sgd, momentum (default) or adam.")
     ] = "momentum",
     replicas: Annotated[int, _count("Copies of the pipeline, for data parallelism.", most=256)] = 1,
     stages: Annotated[int | None, _count("Exactly so many. Default: what is fastest.", most=256)] = None,
@@ -36,19 +33,19 @@ def plan(
     width: Annotated[int | None, _count("Of the model.")] = None,
     image_size: Annotated[int | None, _count("In pixels.")] = None,
     sequence_length: Annotated[int | None, _count("In tokens.")] = None,
-    input_shape: Annotated[str | None, _option("SHAPE", "Of one example, such as 3x32x32.")] = None,
+    input_shape: Annotated[str | None, option("SHAPE", "Of one example, such as 3x32x32.")] = None,
     classes: Annotated[int | None, _count("The model's outputs.", "--classes", "--vocabulary")] = None,
-    changes: Annotated[list[str] | None, _option("KEY=VALUE", "Any other key of the model.", "--set")] = None,
+    changes: Annotated[list[str] | None, option("KEY=VALUE", "Any other key of the model.", "--set")] = None,
     measure: Annotated[
         bool, Option("--measure", help="Time the operators, in place of counting FLOPs.")
     ] = False,
     device: Annotated[
-        str | None, _option("NAME", "Where to measure: cpu or cuda. Default: a GPU, if any.")
+        str | None, option("NAME", "Where to measure: cpu or cuda. Default: a GPU, if any.")
     ] = None,
     refresh: Annotated[bool, Option("--refresh", help="Profile again, whatever the cache holds.")] = False,
-    out: Annotated[Path | None, _option("FILE", "Save the plan as JSON, for a run.")] = None,
-    save_profile: Annotated[Path | None, _option("FILE", "Save the profile as JSON.")] = None,
-    plot: Annotated[Path | None, _option("FILE", "Draw the schedule: .png, .pdf or .svg.")] = None,
+    out: Annotated[Path | None, option("FILE", "Save the plan as JSON, for a run.")] = None,
+    save_profile: Annotated[Path | None, option("FILE", "Save the profile as JSON.")] = None,
+    timeline: Annotated[Path | None, option("FILE", "Draw the schedule: .png, .pdf or .svg.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Split a model into pipeline stages and place them on a cluster, so that the slowest stage is fastest."""
@@ -60,15 +57,16 @@ def plan(
         "schedule": convert("--schedule", Literal["1f1b", "gpipe"], schedule),
         "optimizer": convert("--optimizer", planner.OptimizerName, optimizer),
     }
-    hardware = planner.read_cluster(cluster)
+    hardware = planner.read_cluster(cluster.expanduser())
+    out, save_profile, timeline = (path and path.expanduser() for path in (out, save_profile, timeline))
     for kind, path in (("plan", out), ("profile", save_profile)):
         if path:
             documents.check_replaceable(kind, path)
-    outputs = [os.path.abspath(path) for path in (out, save_profile, plot) if path]
+    outputs = [os.path.abspath(path) for path in (out, save_profile, timeline) if path]
     if len(set(outputs)) < len(outputs):
-        raise ConfigError("--out, --save-profile and --plot each need a file of their own.")
-    if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise ConfigError("a picture's name must end in .png, .pdf or .svg.", "--plot")
+        raise ConfigError("--out, --save-profile and --timeline each need a file of their own.")
+    if timeline and timeline.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ConfigError("a picture's name must end in .png, .pdf or .svg.", "--timeline")
 
     shapes = {"--input-shape": input_shape, "--image-size": image_size, "--sequence-length": sequence_length}
     if len(given := [flag for flag, value in shapes.items() if value]) > 1:
@@ -108,10 +106,10 @@ def plan(
     )
     if out:
         documents.write(out, found.json())
-    if plot:
+    if timeline:
         from gradwire_experiments.planning.picture import draw
 
-        draw(found, plot)
+        draw(found, timeline)
     if as_json:
         print(found.json())
     else:

@@ -1,5 +1,6 @@
 """`gradwire run`."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,9 @@ def run(
     ] = None,
     procs: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="Processes to start.  [default: one a core, where that pays]"),
+        typer.Option(
+            min=1, max=1024, metavar="P", help="Processes to start.  [default: one a core, where that pays]"
+        ),
     ] = None,
     dry_run: Annotated[
         bool,
@@ -56,9 +59,9 @@ def run(
         from gradwire_experiments import estimate, runner
 
         if dry_run:
-            needs = estimate.dry_run(config, changes, out, procs)
+            needs = estimate.dry_run(config, changes, out, procs or "auto")
             if first:
-                print(json.dumps(needs.table(), indent=2) if as_json else needs.text())
+                print(json.dumps(dataclasses.asdict(needs), indent=2) if as_json else needs.text())
             needs.check()
             return
         log = runner.run(config, changes, out=out, procs=procs or "auto", progress=not quiet)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from gradwire import launcher
 from gradwire.errors import Interrupted
@@ -12,9 +12,14 @@ from gradwire_experiments import exits
 
 
 def sweep(
-    file: Annotated[
-        str, Argument(metavar="FILE.toml", help="A run's config, with a [sweep] table of lists.")
-    ],
+    config: Annotated[
+        str | None,
+        Argument(
+            metavar="NAME|FILE.toml",
+            help="A shipped sweep, or a run's config with a [sweep] table of lists.",
+            show_default=False,
+        ),
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         Argument(metavar="[KEY=VALUE]...", help="Such as rounds=200 sweep.seed=[0,1].", show_default=False),
@@ -41,13 +46,17 @@ def sweep(
 
     Under mpirun or torchrun, each rank takes whole runs as it comes free.
     """
+    from gradwire_experiments import config_files
+
+    if config is None:
+        raise BadParameter(f"name a sweep file, or a shipped sweep: {', '.join(config_files.sweeps())}.")
     try:
         from gradwire_experiments.labels import printable
         from gradwire_experiments.sweep.display import tally
         from gradwire_experiments.sweep.launch import run_sweep
 
         outcomes = run_sweep(
-            file,
+            config,
             overrides or (),
             out=out,
             procs=procs,

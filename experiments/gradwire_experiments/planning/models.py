@@ -10,8 +10,8 @@ from gradwire import registry
 from gradwire.data.functions import load_function
 from gradwire.devices import find_device, tuned
 from gradwire.errors import ConfigError
-from gradwire.models import MODELS, Model
-from gradwire.models.zoo import Example, example
+from gradwire.models import Model
+from gradwire.models.zoo import MODELS, Example, example
 from gradwire.pipeline import measuring
 from gradwire.pipeline.graph import OperatorGraph
 from gradwire.pipeline.profiling import profile

@@ -20,18 +20,18 @@ def split(
     inputs: Tensor | Sequence[Tensor],
     *,
     stages: int | None = None,
-    memory: float | None = None,
+    memory_bytes: float | None = None,
     microbatches: int,
     schedule: Schedule = "1f1b",
     optimizer_states: int = 1,
     traced: Traced | None = None,
 ) -> Plan:
-    """Stages of balanced FLOPs for the micro-batch `inputs`: so many, or the fewest that fit `memory` each."""
+    """Stages of balanced FLOPs for the micro-batch `inputs`: so many, or the fewest that fit `memory_bytes` each."""
     graph = profile(traced or trace(model, inputs), type(model).__name__)
     chain = Chain.of(graph, Cluster.flops_per_second, optimizer_states)
 
     def on(count: int, exactly: int | None) -> Problem:
-        hardware = Hardware.unlinked(np.ones(count), np.full(count, float(memory or math.inf)))
+        hardware = Hardware.unlinked(np.ones(count), np.full(count, float(memory_bytes or math.inf)))
         return Problem(chain, hardware, microbatches, schedule, stages=exactly)
 
     if stages is None:

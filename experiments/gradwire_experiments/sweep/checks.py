@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from gradwire.data import Data
-from gradwire.errors import ConfigError, GradwireError
+from gradwire.errors import GradwireError
 from gradwire.storage.log import has_log, read_log
 from gradwire.transport import Transport
-from gradwire_experiments import estimate, forking, job, limits
+from gradwire_experiments import environment, estimate, forking, job, limits
 from gradwire_experiments.config import Config
+from gradwire_experiments.folder import check_length, is_finished
 from gradwire_experiments.labels import flatten
-from gradwire_experiments.recorder import too_short
 from gradwire_experiments.sweep.forked import Child
 from gradwire_experiments.sweep.grid import Point
 from gradwire_experiments.sweep.work import Datasets
@@ -26,7 +26,7 @@ class Trial:
     """What setting a run up has shown."""
 
     rounds: int
-    data: str  # its fingerprint
+    fingerprint: str  # of the data
     shared_bytes: int  # of memory, for any number of forked processes
     bytes_each: int
     fewest_processes: int
@@ -58,8 +58,8 @@ def try_all(
         for alike in list(kinds.values())[world.rank :: world.size]:
             tick()
             trials.append(_try(alike[0][0].config, alike[0][1], datasets, forks, processes))
-            for _, folder in alike:
-                _check_continues(folder, trials[-1])
+            for point, folder in alike:
+                _check_continues(point.config, folder, trials[-1])
         return trials
 
     return [trial for share in world.agree("checking the runs", own_share) for trial in share]
@@ -70,7 +70,7 @@ def shape(
 ) -> tuple[int, int]:
     """How many runs to do at once on this machine, and on how many processes each."""
     if procs is None:
-        room = 0.8 * limits.memory_bytes() - max(trial.shared_bytes for trial in trials)
+        room = estimate.MEMORY_SHARE * limits.memory_bytes() - max(trial.shared_bytes for trial in trials)
         fitting = int(room // max(trial.bytes_each for trial in trials))
         procs = max(min(limits.cores(), fitting), procs_per_run or 1)
     spare = min(procs // runs, *(trial.useful_processes for trial in trials))
@@ -107,10 +107,10 @@ def _set_up(config: Config, folder: Path, data: Data, processes: int | None) -> 
     return Trial(sim.rounds, fingerprint, one.memory_bytes - each, each + _PROCESS_BYTES, fewest, useful)
 
 
-def _check_continues(folder: Path, trial: Trial) -> None:
+def _check_continues(config: Config, folder: Path, trial: Trial) -> None:
     if has_log(folder):
         log = read_log(folder, tables=())
-        if log.environment["data"] != trial.data:
-            raise ConfigError(f"the data is not what the run in {folder} started with. Choose another --out.")
-        if trial.rounds < (done := log.attributes.get("model_round", 0)):
-            raise ConfigError(too_short(folder, done, trial.rounds))
+        environment.check_data(log, trial.fingerprint)
+        # The rounds of an epoch depend on the partition, and so on a seed that the trial may not have had.
+        if not is_finished(log, config):
+            check_length(folder, config, log.attributes.get("model_round", 0), trial.rounds)

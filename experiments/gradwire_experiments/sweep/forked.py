@@ -18,7 +18,7 @@ from gradwire.storage import files
 from gradwire.transport import Alone, Transport
 from gradwire.xla import is_xla
 from gradwire_experiments import exits, forking, sentinel
-from gradwire_experiments.config import Config, load_config
+from gradwire_experiments.config import Config
 from gradwire_experiments.job import prepare
 from gradwire_experiments.runner import execute, start
 from gradwire_experiments.sweep.board import Poster
@@ -31,7 +31,7 @@ TICK_SECONDS = 0.1
 
 
 def possible(configs: list[Config]) -> bool:
-    """As `forking.can_fork`, for runs that are not set up yet."""
+    """Whether these runs can be forked: CUDA, XLA and OpenMP's threads do not survive it."""
     on_cpu = all(
         find_device(name).type == "cpu" and not is_xla(name) for name in {config.device for config in configs}
     )
@@ -43,7 +43,7 @@ def warm_up(configs: list[Config]) -> None:
     dense = all(config.aggregator.table() == {"name": "mean"} and not config.downlink for config in configs)
     settings = {"workers": 1, "device": "cpu", "model": "logreg", "aggregator": "mean" if dense else "sign"}
     data = {"name": "synthetic", "examples": 16, "test_examples": 16}
-    prepare(load_config(settings | {"data": data})).step()
+    prepare(Config.build(settings | {"data": data})).step()
 
 
 class Child(Generic[T]):
@@ -121,13 +121,7 @@ def _ending(child: Child[Ending], folder: Path) -> Ending:
     except GradwireError as error:
         return "failed", exits.describe(error)
     except ChildProcessError as error:
-        return "failed", f"{error}. {_cause(folder)}".strip()
-
-
-def _cause(folder: Path) -> str:
-    with suppress(OSError):
-        return (folder / sentinel.FAILURE).read_text("utf-8").strip()
-    return ""
+        return "failed", f"{error}. {sentinel.cause(folder)}".strip()
 
 
 def _run(job: Job, number: int, data: Data, processes: int) -> Ending:
@@ -151,7 +145,7 @@ def _run(job: Job, number: int, data: Data, processes: int) -> Ending:
         work = partial(start, config, folder, job.procs_per_run, poster, data=data)
     if own or processes > 1:
         status, message = attempt(work, folder)
-        return status, (status == "failed" and _cause(folder)) or message
+        return status, (status == "failed" and sentinel.cause(folder)) or message
     watchdog = Watchdog(0, config.timeout)
     with watchdog.guarding():
         return attempt(lambda: train(Alone(), watchdog), folder)

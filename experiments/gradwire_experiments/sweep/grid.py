@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError
-from gradwire_experiments import config_files, overrides
-from gradwire_experiments.config import Config, load_config
-from gradwire_experiments.overrides import Overrides
+from gradwire_experiments import config_files, folder, loading
+from gradwire_experiments.config import Config
+from gradwire_experiments.overrides import Overrides, parse
+from gradwire_experiments.sweep.names import name_of
 
 MOST_RUNS = 10_000
-_LONGEST_NAME = 120
 
 Axes = dict[str, list[Any]]  # dotted key -> its values
 SweepLike = Mapping[str, Any] | Path | str
@@ -24,38 +23,48 @@ SweepLike = Mapping[str, Any] | Path | str
 
 @dataclass(frozen=True)
 class Point:
-    """One combination. `name` spells out the values that the sweep chose for it."""
+    """One combination. `name` spells out the values that the sweep chose for it, but for the `unnamed` keys'."""
 
     name: str
+    full_name: str
+    unnamed: tuple[str, ...]
     config: Config
     table: dict[str, Any]  # the resolved config, as a run's log holds it
 
 
-def points(sweep: SweepLike, changes: Overrides = ()) -> list[Point]:
+def points(sweep: SweepLike, overrides: Overrides = ()) -> list[Point]:
     """Every combination, validated. All of one seed come before the next, so early results cover the grid."""
+    changes = parse(overrides)
     if not isinstance(sweep, str | Path):
-        return _points(dict(sweep), overrides.parse(changes))
-    table, parsed = config_files.read_table(config_files.find(sweep)), overrides.parse(changes)
+        return _points(dict(sweep), changes, "FILE.toml")
+    table = config_files.read_table(config_files.find(sweep, sweep=True))
     try:
-        return _points(table, parsed)
+        return _points(table, changes, str(sweep))
     except ConfigError as error:
-        raise ConfigError(error.problem, f"{sweep}: {error.key}" if error.key else str(sweep)) from None
+        raise loading.in_file(error, sweep) from None
 
 
-def _points(table: dict[str, Any], changes: dict[str, Any]) -> list[Point]:
+def _points(table: dict[str, Any], changes: dict[str, Any], source: str) -> list[Point]:
     grids = _grids(table.pop(registry.match("sweep", table) or "sweep", {}), changes)
+    if not all(grids):
+        raise ConfigError(
+            f"there is nothing to sweep. For one run, use `gradwire run {source}`. For a sweep, add an override "
+            "such as sweep.seed=[0,1,2], or a [sweep] table of lists."
+        )
     fixed = {key: value for key, value in changes.items() if not key.lower().startswith("sweep.")}
     count = sum(math.prod(map(len, axes.values())) for axes in grids)
     if count > MOST_RUNS:
         shown = f"{count:,}" if count < 10**15 else "over 10^15"
         raise ConfigError(f"has {shown} combinations, and the limit is {MOST_RUNS:,}. Split it up.", "sweep")
 
+    unnamed = _constant_keys(grids)
     found: dict[str, tuple[int, Point]] = {}
+    losses: dict[str, dict[str, Any]] = {}  # by the choice of plugins, on which alone they depend
     for axes in grids:
         own: dict[str, dict[str, Any]] = {}
         for chosen, turn in _combinations(axes):
             try:
-                config = load_config(table, fixed | chosen)
+                config = loading.build(table, fixed | chosen)
             except ConfigError as error:
                 swept = {key.partition(".")[0].lower() for key in axes}
                 if not own and error.key.partition(".")[0].lower() not in swept:
@@ -66,11 +75,33 @@ def _points(table: dict[str, Any], changes: dict[str, Any]) -> list[Point]:
                 problem = f"gives the same run twice: with {_spelt(own[text])}, and with {_spelt(chosen)}."
                 raise ConfigError(problem, "sweep")
             own[text] = chosen
-            point = Point(_name(chosen), config, json.loads(json.dumps(config.table())))
+            plugins = repr({key: None if isinstance(v, int | float) else v for key, v in chosen.items()})
+            if plugins not in losses:
+                losses[plugins] = loading.lost_keys(table, fixed | chosen, config)
+            telling = {key: value for key, value in chosen.items() if key not in unnamed} or chosen
+            point = Point(
+                name_of(telling), name_of(chosen), unnamed, config, json.loads(json.dumps(config.table()))
+            )
             found.setdefault(text, (turn, point))  # grids may overlap
     if len({point.config.transport for _, point in found.values()}) > 1:
         raise ConfigError("cannot vary: the processes connect once for the whole sweep.", "sweep.transport")
+    lost = {key: value for keys in losses.values() for key, value in keys.items()}
+    loading.note_lost(lost, "" if all(losses.values()) else " in some of the runs, so they are not alike")
     return [point for _, point in sorted(found.values(), key=lambda pair: pair[0])]
+
+
+def _constant_keys(grids: list[Axes]) -> tuple[str, ...]:
+    """The swept keys that have one value in the whole sweep, and need not be in the names.
+
+    A key that a resumed run may change has to be: the name is what keeps a run from being taken for another.
+    """
+    return tuple(
+        key
+        for key, values in grids[0].items()
+        if len(values) == 1
+        and all(axes.get(key) == values for axes in grids)
+        and not registry.match(key, folder.MUTABLE_KEYS)
+    )
 
 
 def _grids(sweep: Any, changes: dict[str, Any]) -> list[Axes]:
@@ -91,11 +122,6 @@ def _grids(sweep: Any, changes: dict[str, Any]) -> list[Axes]:
             elif swept := registry.match(key, axes):
                 axes[swept] = [value]
         grids.append({key: _values(key, values) for key, values in axes.items()})
-    if not all(grids):
-        raise ConfigError(
-            "there is nothing to sweep. Add a [sweep] table of lists, such as seed = [0, 1, 2], "
-            "or use `gradwire run`."
-        )
     return grids
 
 
@@ -125,32 +151,6 @@ def _combinations(axes: Axes) -> Iterator[tuple[dict[str, Any], int]]:
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         place = dict(zip(axes, places, strict=True))
         yield {key: axes[key][n] for key, n in place.items()}, place[seed] if seed else 0
-
-
-def _name(chosen: Mapping[str, Any]) -> str:
-    """Such as `powersgd-rank=2-ef,lr=0.1,seed=0`: safe in a shell and on any file system."""
-    lasts = [key.rpartition(".")[2] for key in chosen]
-    words = [key if lasts.count(last) > 1 else last for key, last in zip(chosen, lasts, strict=True)]
-    parts = [_word(word, value) for word, value in zip(words, chosen.values(), strict=True)]
-    parts.sort(key=lambda part: (part.lower().startswith("seed="), "=" in part.partition("-")[0]))
-    name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "", ",".join(parts))[:_LONGEST_NAME].strip(".,-=")
-    return name if name.lower() not in ("", "report", "report.html", "sweep.json") else f"run-{name}"
-
-
-def _word(key: str, value: Any) -> str:
-    value = value.table() if hasattr(value, "table") else value
-    if isinstance(value, Mapping):
-        names = sorted(value, key=lambda name: name.lower() != "name")
-        return "-".join(_word(name, value[name]) for name in names) or key
-    if isinstance(value, list | tuple):
-        return f"{key}={'+'.join(map(str, value))}"
-    if isinstance(value, str | Path):
-        text = str(value).rpartition(":")[2]
-        text = Path(text).name if isinstance(value, Path) or re.match(r"[~./]|.*/.*\.", text) else text
-        text = text.replace("/s", "ps").replace("/", "-")
-        bare = key.lower().rpartition(".")[2] in ("name", "aggregator", "algorithm", "feedback")
-        return text if bare and text.lower() != "none" else f"{key}={text}"
-    return f"{key}={str(value).lower()}"
 
 
 def _spelt(chosen: Mapping[str, Any]) -> str:

@@ -1,30 +1,27 @@
 """`run_sweep`: from a sweep file to finished folders, on this machine's cores or under a launcher."""
 
-import hashlib
 import shutil
 import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from gradwire import launcher
-from gradwire.devices import find_device
-from gradwire.errors import ConfigError, GradwireError, Interrupted, StorageError, TransportError
+from gradwire.errors import ConfigError, Interrupted, StorageError
 from gradwire.storage.lock import locked
-from gradwire.transport import Alone, Transport, connect
-from gradwire_experiments import folder, signals
+from gradwire.transport import Alone, Transport
+from gradwire_experiments import folder, forking, ranks, signals
 from gradwire_experiments.config import Config
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.sweep import checks, forked, grid, manifest, teams
 from gradwire_experiments.sweep.board import Board
 from gradwire_experiments.sweep.display import Display, tally
+from gradwire_experiments.sweep.folders import SETTLED, Outcome, assign
 from gradwire_experiments.sweep.grid import Point, SweepLike
-from gradwire_experiments.sweep.plan import SETTLED, Outcome, part_of, plan
+from gradwire_experiments.sweep.parts import part_of
 from gradwire_experiments.sweep.work import Datasets, Job
 from gradwire_experiments.watchdog import Watchdog
 
@@ -42,9 +39,9 @@ def run_sweep(
 ) -> list[Outcome]:
     """Do every run of a sweep that `out` does not hold yet, and give the folder and status of each.
 
-    `sweep` is a file or a table. Under mpirun or torchrun every rank calls this. Otherwise it forks `procs`
-    processes, by default one for each core. A run that fails or diverges raises nothing; a signal raises
-    `Interrupted`.
+    `sweep` is a shipped sweep's name, a file or a table. Under mpirun or torchrun every rank calls this.
+    Otherwise it forks `procs` processes, by default one for each core. A run that fails or diverges raises
+    nothing; a signal raises `Interrupted`.
     """
     request = _Request(
         None if out is None else Path(out).expanduser(),
@@ -55,36 +52,20 @@ def run_sweep(
         progress,
         dry_run,
     )
-    started = launcher.detect()
-    if not (started or dist.is_initialized()):
-        points = grid.points(sweep, overrides)
+    read = partial(grid.points, sweep, overrides)
+    if ranks.own() is None:
+        points = read()
         with signals.noted(impatient=True) as received:
             return _Sweep(request, points, Alone(), None, received).run()
+    with (
+        signals.noted(impatient=False) as received,
+        ranks.connected(read, _configs, procs, request) as (points, world, watchdog),
+    ):
+        return _Sweep(request, points, world, watchdog, received).run()
 
-    with signals.noted(impatient=False) as received:
-        # Errors wait until the ranks are connected, so that one of them speaks for all.
-        fault: GradwireError | None = None
-        try:
-            points = grid.points(sweep, overrides)
-            device = find_device(points[0].config.device, started.local_rank if started else 0)
-        except GradwireError as error:
-            points, device, fault = [], find_device("cpu"), error
-        configs = [point.config for point in points] or [Config()]
-        timeouts = [config.timeout for config in configs]
-        watchdog = Watchdog(started.rank if started else dist.get_rank(), min(timeouts) and max(timeouts))
-        with watchdog.guarding():
-            world = connect(configs[0].transport, device)
-            watchdog.follow(world)
 
-            def read() -> object:
-                if fault:
-                    raise fault
-                return request, hashlib.sha256(repr([point.table for point in points]).encode()).digest()
-
-            first, *others = world.agree("reading the sweep", read)
-            if any(other != first for other in others):
-                raise TransportError("the ranks were given different sweeps or options.")
-            return _Sweep(request, points, world, watchdog, received).run()
+def _configs(points: list[Point]) -> list[Config]:
+    return [point.config for point in points]
 
 
 @dataclass(frozen=True)
@@ -118,7 +99,9 @@ class _Sweep:
     def run(self) -> list[Outcome]:
         request, world = self._request, self._world
         trial_out = request.out or Path("runs", f"{request.name}-new")
-        states: list[Outcome] = self._on_first("planning", lambda: plan(self._points, trial_out))
+        states: list[Outcome] = self._on_first(
+            "looking at the folder", lambda: assign(self._points, trial_out)
+        )
         waiting = [n for n, state in enumerate(states) if state.status not in SETTLED]
         if self._forks:
             forked.warm_up([self._points[n].config for n in waiting])
@@ -161,22 +144,17 @@ class _Sweep:
         part, parts = part_of(request.part)
         if parts > 1 and not request.out:
             raise ConfigError("is needed, so that all the parts of the sweep write to one folder.", "--out")
-        for key, count in (("--procs", request.procs), ("--procs-per-run", request.procs_per_run)):
-            if count is not None and count < 1:
-                raise ConfigError(f"must be at least 1, not {count}.", key)
+        forking.check_count("--procs", request.procs)
+        forking.check_count("--procs-per-run", request.procs_per_run)
         if self._watchdog and any(point.config.pipeline for point in self._points):
             problem = "is swept without a launcher, which starts each run's stages. For several machines, use --part."
             raise ConfigError(problem, "pipeline")
-        can_fork, each = forked.possible([point.config for point in self._points]), request.procs_per_run or 1
-        if self._watchdog and request.procs not in (None, size):
-            problem = f"is {request.procs}, but the launcher has started {size}. Leave it out."
-            raise ConfigError(problem, "--procs")
+        can_fork, each = forked.possible(_configs(self._points)), request.procs_per_run or 1
         total = size if self._watchdog else request.procs or each
         if total % each:
             raise ConfigError(f"is {each}, which does not divide the {total} processes.", "--procs-per-run")
         if total > 1 and not (self._watchdog or can_fork):
-            problem = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
-            raise ConfigError(problem, "--procs" if request.procs else "--procs-per-run")
+            raise ConfigError(forking.CANNOT_FORK, "--procs" if request.procs else "--procs-per-run")
         return part, parts, can_fork
 
     def _open(self, out: Path, states: list[Outcome], board: Board, stack: ExitStack) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,22 @@ def write(out: Path, configs: Mapping[str, Mapping[str, Any]]) -> None:
         os.replace(own, out / NAME)
 
 
+def check_version(folder: Path) -> None:
+    """Refuse a later release's sweep, whatever else its file holds. One that is damaged can be written anew."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        files.check_version(json.loads((folder / NAME).read_bytes())["format_version"], folder / NAME)
+
+
 def read(folder: Path) -> dict[str, dict[str, Any]]:
     """What `write` was given, or nothing if the folder is not a sweep's."""
     try:
         content = json.loads((folder / NAME).read_bytes())
-        version, runs = content["format_version"], dict(content["runs"])
+        files.check_version(content["format_version"], folder / NAME)
+        runs = dict(content["runs"])
         if any(Path(name).name != name or not isinstance(config, dict) for name, config in runs.items()):
             raise ValueError
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError, KeyError):
         raise StorageError(f"{folder / NAME} is damaged, or was not written by gradwire.") from None
-    files.check_version(version, folder / NAME)
     return runs

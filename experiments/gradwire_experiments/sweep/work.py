@@ -11,11 +11,11 @@ import psutil
 
 from gradwire.data import Data
 from gradwire.data.user import UserData
-from gradwire.errors import Diverged, GradwireError, Interrupted, StorageError
-from gradwire.storage.log import has_log, read_log
-from gradwire.storage.log_writer import mark_failed
+from gradwire.errors import Diverged, GradwireError, Interrupted
+from gradwire.storage.log import has_log
 from gradwire_experiments import exits, limits, sentinel
 from gradwire_experiments.config import Config
+from gradwire_experiments.folder import log_failure
 from gradwire_experiments.job import load_data
 from gradwire_experiments.sweep.board import Board
 
@@ -36,13 +36,12 @@ class Job:
     def end(self, number: int, ending: Ending) -> None:
         """Post how a run ended. A failure that the run could not log itself is logged for it."""
         (status, message), folder = ending, self.folders[number]
-        if status == "failed":
-            with suppress(OSError, StorageError):
-                if has_log(folder):
-                    mark_failed(folder, read_log(folder, ()).attributes["attempt"], message)
-                else:
-                    (folder / "logs").mkdir(parents=True, exist_ok=True)
-                    (folder / sentinel.FAILURE).write_text(f"{message}\n", "utf-8", "replace")
+        if status == "failed" and has_log(folder):
+            log_failure(folder, message)
+        elif status == "failed":
+            with suppress(OSError):
+                (folder / "logs").mkdir(parents=True, exist_ok=True)
+                (folder / sentinel.FAILURE).write_text(f"{message}\n", "utf-8", "replace")
         self.board.post(number, self.board.notes().get(number, {}) | {"status": status, "message": message})
 
 

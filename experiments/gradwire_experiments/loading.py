@@ -1,0 +1,91 @@
+"""From a recipe, a file or a table, and overrides, to a `Config`."""
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gradwire import registry
+from gradwire.errors import ConfigError
+from gradwire.options import option_types
+from gradwire_experiments import config_files, ranks
+from gradwire_experiments.config import Config
+from gradwire_experiments.labels import flatten, printable
+from gradwire_experiments.overrides import Overrides, apply, dropped, parse
+
+ConfigLike = Config | Mapping[str, Any] | Path | str | None
+
+_UNKNOWN = "no such option"
+
+
+def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
+    """From a recipe's name, a file, a table or a `Config`, with overrides such as `["rounds=200"]`.
+
+    If a change of plugin drops keys that the new one also has, a note on standard error names them.
+    """
+    changes = parse(overrides)
+    if isinstance(config, Config):
+        if not changes:
+            return config
+        config = {key: getattr(config, key) for key in option_types(Config)}
+    table = config_files.read_table(config_files.find(config)) if isinstance(config, str | Path) else config
+    try:
+        loaded = build(table or {}, changes)
+    except ConfigError as error:
+        typed = any(f"{error.key}.".startswith(f"{k}.") or k.startswith(f"{error.key}.") for k in changes)
+        if typed or not isinstance(config, str | Path):
+            raise
+        raise in_file(error, config) from None
+    note_lost(lost_keys(table or {}, changes, loaded))
+    return loaded
+
+
+def build(table: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """The config of a table with some dotted keys changed."""
+    try:
+        config = Config.build(apply(table, changes))
+    except ConfigError as error:
+        inner, _, key = error.key.rpartition(".")
+        if inner and _UNKNOWN in error.problem and key in option_types(Config):
+            advice = f'The run\'s own "{key}" goes at the top of the file, before the first [table].'
+            raise ConfigError(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
+        raise
+    if registry.match("data.path", changes) and not registry.match("data.name", changes):
+        name = config.data.table()["name"]
+        if config.data.path and name in ("digits", "synthetic"):
+            raise ConfigError(f'"{name}" reads no file. Set data.name too, such as to "npz".', "data.path")
+    return config
+
+
+def in_file(error: ConfigError, file: Path | str) -> ConfigError:
+    """The same error, with the file's name before its key."""
+    return ConfigError(error.problem, f"{file}: {error.key}" if error.key else str(file))
+
+
+def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The table's keys that the changes drop, though they would make a difference to the resulting `config`."""
+
+    def matters(key: str, value: Any) -> bool:
+        try:
+            return build(table, {**changes, key: value}).table() != config.table()
+        except ConfigError as error:  # such as `nesterov`, which is refused without its `momentum`
+            return _UNKNOWN not in error.problem
+
+    return {key: value for key, value in dropped(table, apply(table, changes)) if matters(key, value)}
+
+
+def note_lost(keys: Mapping[str, Any], where: str = "") -> None:
+    """Tell the user of `lost_keys`, once for the whole job."""
+    if not keys or ranks.own():
+        return
+    words = [
+        shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}")
+        for key, value in flatten(keys)
+    ]
+    lines = [
+        f"gradwire: note: choosing another plugin has reset {', '.join(keys)}{where}.",
+        f"To keep {'them' if len(keys) > 1 else 'it'}, add: {' '.join(words)}",
+    ]
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)

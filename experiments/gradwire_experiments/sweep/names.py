@@ -1,0 +1,34 @@
+"""The names of a sweep's folders, from the values that it chose for each run."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_LONGEST_NAME = 120
+
+
+def name_of(chosen: Mapping[str, Any]) -> str:
+    """Such as `powersgd-rank=2-ef,lr=0.1,seed=0`: safe in a shell and on any file system."""
+    lasts = [key.rpartition(".")[2] for key in chosen]
+    words = [key if lasts.count(last) > 1 else last for key, last in zip(chosen, lasts, strict=True)]
+    parts = [_word(word, value) for word, value in zip(words, chosen.values(), strict=True)]
+    parts.sort(key=lambda part: (part.lower().startswith("seed="), "=" in part.partition("-")[0]))
+    name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "", ",".join(parts))[:_LONGEST_NAME].strip(".,-=")
+    return name if name.lower() not in ("", "report", "report.html", "sweep.json") else f"run-{name}"
+
+
+def _word(key: str, value: Any) -> str:
+    value = value.table() if hasattr(value, "table") else value
+    if isinstance(value, Mapping):
+        names = sorted(value, key=lambda name: name.lower() != "name")
+        return "-".join(_word(name, value[name]) for name in names) or key
+    if isinstance(value, list | tuple):
+        return f"{key}={'+'.join(map(str, value))}"
+    if isinstance(value, str | Path):
+        text = str(value).rpartition(":")[2]
+        text = Path(text).name if isinstance(value, Path) or re.match(r"[~./]|.*/.*\.", text) else text
+        text = text.replace("/s", "ps").replace("/", "-")
+        bare = key.lower().rpartition(".")[2] in ("name", "aggregator", "algorithm", "feedback")
+        return text if bare and text.lower() != "none" else f"{key}={text}"
+    return f"{key}={str(value).lower()}"
