@@ -331,6 +331,7 @@ def test_schedules_are_torchs(schedule, make):
         ({"algorithm": {"name": "fedavg", "local_steps": 1, "local_epochs": 1}}, "together"),
         ({"personal": "head"}, "local steps"),
         ({"cohort": 2, "downlink": {"compressor": "qsgd"}}, "downlink.of"),
+        ({"downlink": {"compressor": "randk", "feedback": "ef"}}, "downlink.compressor.scaled: .* diverge"),
         ({"attack": {"name": "ipm", "workers": 4}}, "attack.workers"),
     ],
 )

@@ -1,7 +1,6 @@
-"""Small runs that between them use every algorithm and every kind of state, and how to compare two runs."""
+"""Small runs that between them use every algorithm and every kind of state."""
 
 from gradwire import registry
-from gradwire.testing.folders import differences as differences
 
 BASE = {
     "workers": 6,

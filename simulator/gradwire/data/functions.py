@@ -1,19 +1,13 @@
 """Functions that a config names, and whose arguments are the other keys of its table."""
 
 import inspect
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from gradwire import registry
 from gradwire.errors import ConfigError, suggest
 from gradwire.options import convert
-from gradwire.randomness import Key, numpy_rng, rekey_torch
 
 
 def absolute(reference: str) -> str:
@@ -76,38 +70,3 @@ def _is_path(function: Callable[..., Any], key: str) -> bool:
     """An argument annotated as a `Path` is found as any path in a config is. Its annotation may be text."""
     annotation = inspect.signature(function).parameters[key].annotation
     return annotation in (Path, Path | None, "Path", "Path | None", "pathlib.Path")
-
-
-def rekey_globals(*key: Key) -> None:
-    """Key the global streams of torch, numpy and `random`: a user's function may draw from any of them."""
-    words = numpy_rng(*key, "globals").integers(2**32, size=8, dtype=np.uint32)
-    random.seed(words[:4].tobytes())
-    np.random.seed(words[4:])
-    rekey_torch(*key, device=torch.device("cpu"))
-
-
-def global_states() -> object:
-    """A value that changes whenever one of the global streams is drawn from."""
-    numpy_state = [np.asarray(part).tobytes() for part in np.random.get_state()]
-    return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()
-
-
-@contextmanager
-def keyed_globals(*key: Key) -> Iterator[None]:
-    """Key the global streams for a block, and give the caller's back afterwards."""
-    with borrowed_globals():
-        rekey_globals(*key)
-        yield
-
-
-@contextmanager
-def borrowed_globals() -> Iterator[None]:
-    """Give the caller's global streams back after a block that keys them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)

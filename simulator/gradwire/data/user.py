@@ -13,18 +13,11 @@ from torch.utils.data import IterableDataset, Subset
 from gradwire.data.augmentation import crop_and_flip
 from gradwire.data.checks import as_targets, count_classes
 from gradwire.data.examples import Array, Batch, Data, Examples, spread
-from gradwire.data.functions import (
-    absolute,
-    global_states,
-    keyed_globals,
-    load_function,
-    match_arguments,
-    parameters,
-    rekey_globals,
-)
+from gradwire.data.functions import absolute, load_function, match_arguments, parameters
 from gradwire.data.source import Source
 from gradwire.errors import ConfigError, DataError
 from gradwire.options import option_types
+from gradwire.randomness import global_states, keyed_globals, rekey_globals
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from torch import nn
 
 from gradwire import registry
 from gradwire.data import Data
-from gradwire.data.functions import absolute, keyed_globals, load_function, match_arguments, parameters
+from gradwire.data.functions import absolute, load_function, match_arguments, parameters
 from gradwire.errors import ConfigError, suggest
 from gradwire.models.zoo import MODELS, torchvision_name
 from gradwire.options import Options, Positive, convert
+from gradwire.randomness import keyed_globals
 from gradwire.transfer import inputs, weights
 from gradwire.transfer.heads import Head
 

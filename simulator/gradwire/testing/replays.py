@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradwire.data.functions import keyed_globals
 from gradwire.plugins import Aggregator, Algorithm
+from gradwire.randomness import keyed_globals
 from gradwire.testing.processes import in_fresh_processes
 from gradwire.testing.report import Fault, Report, explain
 from gradwire.testing.runs import ROUNDS, AggregatorRun, AlgorithmRun, Outcome

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.data.examples import Data, Examples
-from gradwire.data.functions import borrowed_globals
 from gradwire.data.resident import Arrays
 from gradwire.dispatcher import Dispatcher
+from gradwire.randomness import borrowed_globals
 
 _BATCHES_AT_ONCE = 20  # that each process computes before they are shared
 
