@@ -31,6 +31,8 @@ class DDPHook:
     Each rank is one worker, and each step one round: the result is what a simulation with this seed gets.
     """
 
+    bytes_up = 0  # what all the ranks sent in the last step
+
     def __init__(
         self, model: DistributedDataParallel, aggregator: Aggregator | str | dict[str, Any], *, seed: int = 0
     ) -> None:
@@ -49,8 +51,6 @@ class DDPHook:
                 "guarantee. Use GroupNorm.",
                 "model",
             )
-        self.bytes_up = 0  # what all the ranks sent in the last step
-        self.logged: dict[str, float] = {}  # what the aggregator logged in it
 
         named = model.module.named_parameters()
         self._parameters = {n: p for n, p in named if p.requires_grad and n not in model.parameters_to_ignore}
@@ -107,11 +107,11 @@ class DDPHook:
         host.begin_round()
         if not all(host.meet("the gradients", bool(self._gradient.isfinite().all()))):
             # No residual is spoiled, and a GradScaler sees the overflow on every rank and skips the step.
-            self.bytes_up, self.logged = 0, {}
+            self.bytes_up = 0
             return self._gradient.fill_(math.nan)
         group = Group(host, dict.fromkeys(host.homes, 1)).scope("aggregator")
         result = self._aggregator.aggregate(group, lambda _: self._gradient, self._layout)
-        collectives, self.logged = merge(host.meet("the round's end", host.ledger.close()))
+        collectives, _ = merge(host.meet("the round's end", host.ledger.close()))
         self.bytes_up = sum(message.bytes_up for each in collectives for message in each.messages.values())
         return result
 
