@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gradwire.errors import DataWarning, GradwireError
+from gradwire.errors import GradwireError, GradwireWarning
 from gradwire_experiments import exits
 from gradwire_experiments.commands import (
     calibrate,
@@ -54,8 +54,8 @@ def main() -> None:
     usual = warnings.formatwarning
 
     def formatted(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:
-        about_data = issubclass(category, DataWarning)
-        return f"gradwire: warning: {message}\n" if about_data else usual(message, category, *where, **more)
+        own = issubclass(category, GradwireWarning)
+        return f"gradwire: warning: {message}\n" if own else usual(message, category, *where, **more)
 
     warnings.formatwarning = formatted
     try:

@@ -29,8 +29,8 @@ class DataError(GradwireError):
     """A data set is missing, damaged or not what it should be."""
 
 
-class DataWarning(UserWarning):
-    """A data set can be used, but may not be what was meant."""
+class GradwireWarning(UserWarning):
+    """A data set or a setting can be used, but may not be what was meant."""
 
 
 class StorageError(GradwireError):

@@ -1,8 +1,11 @@
 """Which launcher started this process, as its environment tells."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Literal
+
+from gradwire.errors import GradwireWarning
 
 
 @dataclass(frozen=True)
@@ -39,3 +42,9 @@ def detect() -> Launcher | None:
         tasks = int(env["SLURM_STEP_NUM_TASKS"])
         return Launcher("mpi", int(env["SLURM_PROCID"]), tasks, int(env.get("SLURM_LOCALID", 0)))
     return None
+
+
+def warn(problem: str) -> None:
+    """Warn once for all ranks."""
+    if not (started := detect()) or started.rank == 0:
+        warnings.warn(problem, GradwireWarning, stacklevel=2)

@@ -87,7 +87,7 @@ def _settings(comparison: Comparison) -> Iterable[str]:
         and len({frozenset(json.dumps(table.get(key)) for table in own) for own in flat}) > 1
     ]
     if uneven:
-        yield f"The methods were not run alike: they differ in {some(uneven)}."
+        yield f"The methods were not run alike: they differ in {some(uneven).replace(';', ',')}."
     elif len({run.environment["data"] for run in comparison.runs if run.environment}) > 1:
         yield "The runs did not all have the same data."
 

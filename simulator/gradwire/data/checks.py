@@ -1,18 +1,9 @@
 """Checks on what people put in their data sets, with messages that say where the fault is."""
 
-import warnings
-
 import numpy as np
 
-from gradwire import launcher
 from gradwire.data.examples import Array
-from gradwire.errors import DataError, DataWarning
-
-
-def warn(problem: str) -> None:
-    """Warn of something in the data, once for all ranks."""
-    if not (started := launcher.detect()) or started.rank == 0:
-        warnings.warn(problem, DataWarning, stacklevel=2)
+from gradwire.errors import DataError
 
 
 def finite_floats(values: Array, where: str) -> Array:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from gradwire.data.checks import warn
 from gradwire.data.cifar_files import Release, find_files, place_of, read_splits
 from gradwire.data.examples import Data
 from gradwire.data.resident import Images
 from gradwire.data.sharing import shared
 from gradwire.data.source import Source
 from gradwire.errors import DataError
+from gradwire.launcher import warn
 
 _HOME = "https://www.cs.toronto.edu/~kriz/"
 

@@ -16,7 +16,7 @@ METRICS, JOURNAL = "metrics.h5", "journal.log"
 
 @dataclass(frozen=True)
 class Log:
-    """What a run has logged. docs/runs.md lists the attributes, the tables and their columns."""
+    """What a run has logged. docs/format.md lists the attributes, the tables and their columns."""
 
     folder: Path
     attributes: dict[str, Any] = field(repr=False)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor, nn
 
-from gradwire.data.checks import warn
 from gradwire.data.examples import spread
 from gradwire.devices import tuned
 from gradwire.errors import ConfigError
+from gradwire.launcher import warn
 from gradwire.models import Model
 from gradwire.plugins import Attack
 from gradwire.randomness import keyed_torch
