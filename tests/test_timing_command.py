@@ -129,6 +129,18 @@ def test_a_report_times_its_runs_on_another_network(runs):
     assert "network.bandwidth = 80 kbit/s" in notes
     with pytest.raises(GradwireError, match="would have trained on other updates"):
         report(runs / "deadline", *changes)
+    own = ["--where", "algorithm.name=sgd", "--where", "network.bandwidth=1 Gbit/s"]
+    assert report(runs / "dense", runs / "deadline", *changes, *own, "--target", "0")[0] == {
+        "dense": rows["dense"]
+    }
+
+
+def test_a_report_says_that_a_workers_file_keeps_its_bandwidths(runs, tmp_path):
+    (tmp_path / "workers.csv").write_text("bandwidth\n80 kbit/s\n")
+    changes = ["--set", f"compute.workers_file={tmp_path / 'workers.csv'}", "--set", "compute.speedup=1e12"]
+    rows, notes = report(runs / "dense", "--bandwidth", "10 Gbit/s", *changes)
+    assert rows["dense"]["modelled_seconds"] == approx(8 * (6 * 50e-6 + 1.5 * DENSE_BYTES / 1e4))
+    assert "workers' file keep it" in notes
 
 
 def test_a_metric_of_the_users_needs_its_direction(tmp_path):

@@ -49,16 +49,16 @@ def report(
     write: Annotated[bool, Option("--write/--no-write", help="Write the page, figures and tables.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the table, notes and runs as JSON.")] = False,
 ) -> None:
-    """Compare methods over their seeds and learning rates: a table, figures for a paper, and a page.
+    """Compare methods over their seeds and learning rates.
 
-    The runs may still be going.
+    It writes a table, figures for a paper, and a page. The runs may still be going.
     """
     from gradwire.options import convert
     from gradwire_experiments.report import comparison, generations, notes, results, selection, tables
 
     traffic = convert("--bytes", Literal["up", "down", "both"], traffic)
     timing = results.Timing(warmup, changed_keys(changes, {"network.bandwidth": bandwidth}))
-    runs = selection.selected(results.read(folders, timing), where or ())
+    runs = results.read(folders, timing, selection.selected(folders, where) if where else None)
     compared = comparison.compare(runs, metric, best, target, tune or (), traffic, timing)
 
     places = [folder.expanduser() for folder in folders]

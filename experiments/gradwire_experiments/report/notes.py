@@ -97,6 +97,9 @@ def _times(comparison: Comparison) -> Iterable[str]:
     if keys:
         changes = some(f"{key} = {value}" for key, value in keys.items())
         yield f"Modelled time is not that of the runs' own configs, but for {changes}."
+    files = (run.config.get("compute", {}).get("workers_file") for run in comparison.runs)
+    if "network.bandwidth" in keys and any(files):
+        yield "Workers whose bandwidth is in the workers' file keep it."
     if warmup:
         first = f"the first {warmup} rounds" if warmup > 1 else "the first round"
         yield f"Modelled time charges {first} at the mean of the others."

@@ -1,6 +1,6 @@
 """What a report keeps of each run: its evaluations, with the traffic and time up to each, and its totals."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,10 +58,12 @@ class Run:
         return float(values[-1]) if len(values) and np.isfinite(values[-1]) else None
 
 
-def read(folders: Iterable[Path | str], timing: Timing = AS_LOGGED) -> list[Run]:
-    """The runs in and below these folders."""
+def read(
+    folders: Iterable[Path | str], timing: Timing = AS_LOGGED, only: Container[Path] | None = None
+) -> list[Run]:
+    """The runs in and below these folders, or `only` some of them."""
     tables = ("train", "eval", "generations", *(("collectives", "messages") if timing.keys else ()))
-    return [reduced(found, timing) for found in find(folders, tables)]
+    return [reduced(found, timing) for found in find(folders, tables) if only is None or found.folder in only]
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:

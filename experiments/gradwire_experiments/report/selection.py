@@ -1,32 +1,33 @@
 """The runs that `--where` keeps, and the keys that `--tune` names."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError, suggest
 from gradwire_experiments import labels
+from gradwire_experiments.finding import find
 from gradwire_experiments.labels import short, shown, some
 from gradwire_experiments.report.methods import LEARNING_RATES
 from gradwire_experiments.report.results import Run
 
 
-def selected(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
-    """The runs that meet every `KEY=VALUE`. Of several values for one key, any will do."""
+def selected(folders: Sequence[Path], conditions: Sequence[str]) -> set[Path]:
+    """The runs whose own configs meet every `KEY=VALUE`. Of several values for one key, any will do."""
     wanted: dict[str, list[str]] = {}
-    flat = [dict(labels.flatten(run.config)) for run in runs] if conditions else []
+    tables = {found.folder: dict(labels.flatten(found.config)) for found in find(folders, ())}
+    flat = list(tables.values())
     for condition in conditions:
         key, equals, value = (part.strip() for part in condition.partition("="))
         if not (key and equals):
             raise ConfigError(f'expected KEY=VALUE, such as workers=16, not "{condition}".', "--where")
         wanted.setdefault(_known(key, flat, "--where"), []).append(value.strip("\"'"))
-    if not wanted:
-        return runs
-    kept = [
-        run
-        for run, table in zip(runs, flat, strict=True)
+    kept = {
+        folder
+        for folder, table in tables.items()
         if all(any(_same(table.get(key), text) for text in texts) for key, texts in wanted.items())
-    ]
+    }
     if not kept:
         there = (f"{key} is {some({shown(t.get(key)): 0 for t in flat})}" for key in wanted)
         raise ConfigError(f"no run meets this. In these runs, {'; '.join(there)}.", "--where")
