@@ -35,8 +35,9 @@ def test_a_latency_that_hides_behind_the_transfer_does_not_inflate_the_bandwidth
 
 
 def test_times_that_do_not_grow_give_no_bandwidth():
-    with pytest.raises(GradwireError, match="higher --largest"):
+    with pytest.raises(GradwireError, match="higher --largest") as caught:
         Fit.of(2, SIZES, [0.001] * len(SIZES))
+    assert caught.value.everywhere
 
 
 def test_it_writes_a_table_that_a_config_takes(tmp_path):
@@ -49,10 +50,15 @@ def test_it_writes_a_table_that_a_config_takes(tmp_path):
     assert result["largest_error"] == approx(max(errors))
     assert f"{max(errors):.0%} at most" in text
 
-    assert _check(tmp_path / "links.toml", HEADER)
+    _check(tmp_path / "links.toml", HEADER)
     (tmp_path / "links.toml").write_text(text + '[model]\nname = "cnn"\n')
     with pytest.raises(ConfigError, match="something other than a calibration"):
         _check(tmp_path / "links.toml", HEADER)
+
+
+def test_one_rank_speaks_of_a_bad_option():
+    job = Job("mpich", 2, GRADWIRE, "calibrate", "--largest", "40").wait()
+    assert job.code == 2 and job.err.count("--largest: '40' has no unit") == 1
 
 
 def test_alone_it_says_how_to_start_it():

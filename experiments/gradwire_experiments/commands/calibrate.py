@@ -20,12 +20,13 @@ def calibrate(
     device: Annotated[str, Option(help="Where the messages are: cpu or cuda.", metavar="NAME")] = "cpu",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure the links between the processes of mpirun or torchrun, and print the network table."""
+    """Measure the real links, and print their network table.
+
+    Start it with mpirun or torchrun: the links are those between their processes.
+    """
     from gradwire import Size, launcher
     from gradwire.options import convert
 
-    size = convert("--largest", Size, largest)
-    kind: Any = convert("--transport", Literal["auto", "mpi", "torch"], transport)
     started = launcher.detect()
     if not started or started.size == 1:
         raise ConfigError(
@@ -38,9 +39,22 @@ def calibrate(
     from gradwire.transport import connect
     from gradwire_experiments.timing import calibration
 
-    place = find_device(device, started.local_rank)
+    fault = None  # it waits until the ranks are connected, so that one of them speaks for all
+    try:
+        size = convert("--largest", Size, largest)
+        kind: Any = convert("--transport", Literal["auto", "mpi", "torch"], transport)
+        place = find_device(device, started.local_rank)
+    except ConfigError as error:
+        kind, place, fault = "auto", find_device("cpu"), error
+
+    def check() -> None:
+        if fault:
+            raise fault
+        if out and not started.rank:
+            _check(out, calibration.HEADER)
+
     with tuned(place, threads=1), closing(connect(kind, place)) as links:
-        links.agree("checking the output", lambda: out and not links.rank and _check(out, calibration.HEADER))
+        links.agree("checking the options", check)
         job, fit = calibration.describe(links), calibration.measure(links, size)
     if links.rank:
         return
@@ -62,7 +76,7 @@ def calibrate(
             out.write_text(fit.toml(job), encoding="utf-8")
 
 
-def _check(out: Path, header: str) -> bool:
+def _check(out: Path, header: str) -> None:
     """Only an earlier calibration is overwritten, never a config."""
     if not os.access(out.parent, os.W_OK):
         raise ConfigError(f"the folder {out.parent} does not exist, or cannot be written.", "--out")
@@ -73,4 +87,3 @@ def _check(out: Path, header: str) -> bool:
     settings = [line for line in lines if line.strip() and not line.startswith("#")]
     if lines and not (lines[0].startswith(header) and len(settings) <= 4):
         raise ConfigError(f"{out} holds something other than a calibration. Choose another file.", "--out")
-    return True

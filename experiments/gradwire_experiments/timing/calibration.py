@@ -42,7 +42,11 @@ class Fit:
         if latency < 0:
             latency, per_byte = 0.0, np.linalg.lstsq(scaled[:, 1:], ones, rcond=None)[0][0]
         if per_byte <= 0 or seconds[-1] < 2 * seconds[0]:
-            raise TransportError("large messages took hardly longer than small ones. Try a higher --largest.")
+            error = TransportError(
+                "large messages took hardly longer than small ones. Try a higher --largest."
+            )
+            error.everywhere = True  # every process has the same times
+            raise error
         bandwidth, hop = Bandwidth(f"{8 / per_byte:.3g} bit/s"), Seconds(f"{latency:.3g} s")
         return cls(bandwidth, hop, list(sizes), list(seconds), (terms @ [hop, 1 / bandwidth]).tolist())
 
