@@ -83,11 +83,13 @@ def test_the_command_shows_a_bar_on_a_terminal_and_makes_its_own_folder(tmp_path
     assert "11.8 MB up (compression 1.0x)" in summary.text(facts)
 
 
-def test_help_and_reading_a_log_do_not_import_torch(tmp_path):
+def test_help_a_list_of_recipes_and_reading_a_log_do_not_import_torch(tmp_path):
     run(SMALL, out=tmp_path)
     code = "import sys, gradwire, gradwire_experiments.cli; gradwire.read_log(sys.argv[1]); "
+    code += "gradwire_experiments.cli.app(['list', 'recipes'], standalone_mode=False); "
     code += "print('torch' in sys.modules)"
-    assert Job("alone", 1, sys.executable, "-c", code, tmp_path).succeeds().out == "False\n"
+    out = Job("alone", 1, sys.executable, "-c", code, tmp_path).succeeds().out
+    assert "digits.toml" in out and out.endswith("\nFalse\n")
 
 
 def test_a_finished_run_is_left_alone_and_another_config_is_refused(tmp_path):

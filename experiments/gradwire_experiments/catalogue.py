@@ -13,7 +13,6 @@ from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError, suggest
-from gradwire.models import zoo
 from gradwire.options import Options
 from gradwire_experiments import config_files
 
@@ -51,6 +50,9 @@ class Entry:
 
 def entries(which: str | None = None) -> list[Entry]:
     """Everything, or what is of one kind or name."""
+    for kind in _FILES:
+        if which and registry.match(which, (kind, f"{kind}s")):
+            return [_entry(kind, name) for name in _names(kind)]
     found = [(kind, name) for kind in KINDS for name in _names(kind)]
     if which is not None:
         words = {pair: (*pair, f"{pair[0]}s") for pair in found}
@@ -66,7 +68,11 @@ def entries(which: str | None = None) -> list[Entry]:
 
 def from_torchvision(entry: Entry) -> bool:
     """Whether this is one of torchvision's classifiers."""
-    return entry.kind == "model" and zoo.torchvision_name(entry.name) is not None
+    if entry.kind != "model":
+        return False
+    from gradwire.models import zoo  # it imports torch, which a list of recipes does without
+
+    return zoo.torchvision_name(entry.name) is not None
 
 
 def spell(entry: Entry) -> str:
@@ -87,6 +93,8 @@ def spell(entry: Entry) -> str:
 
 def _short_name(name: str) -> str:
     """`torchvision/alexnet` is `alexnet`, but `torchvision/resnet18` is not `resnet18`."""
+    from gradwire.models import zoo
+
     short = zoo.torchvision_name(name)
     return short if short and short not in zoo.OWN else name
 
@@ -97,6 +105,8 @@ def _names(kind: str) -> list[str]:
 
 def _loaders(kind: str) -> dict[str, Callable[[], Any]]:
     if kind == "model":
+        from gradwire.models import zoo
+
         return {name: partial(zoo.MODELS.get, name) for name in zoo.MODELS}
     return {name: point.load for name, point in registry.installed(kind).items()}
 

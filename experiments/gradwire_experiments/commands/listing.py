@@ -19,7 +19,10 @@ def listing(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
 ) -> None:
-    """Show the plugins, with their options, defaults and papers, and the shipped recipes and sweeps."""
+    """Show the plugins, and the shipped recipes and sweeps.
+
+    Each plugin comes with its options, defaults and paper.
+    """
     from gradwire_experiments import catalogue
 
     entries = catalogue.entries(which)

@@ -48,7 +48,10 @@ def plan(
     timeline: Annotated[Path | None, option("FILE", "Draw the schedule: .png, .pdf or .svg.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Split a model into pipeline stages and place them on a cluster, so that the slowest stage is fastest."""
+    """Split a model into pipeline stages for a cluster.
+
+    The stages are cut and placed so that the slowest is as fast as it can be.
+    """
     from gradwire.options import convert
     from gradwire_experiments import overrides
     from gradwire_experiments.planning import display, documents, planner, profiles

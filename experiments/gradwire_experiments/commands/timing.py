@@ -44,9 +44,9 @@ def timing(
         bool, Option("--json", help="Print JSON: an object, or a list for several runs.")
     ] = False,
 ) -> None:
-    """Say how long finished runs would take on other links and workers, from their logs.
+    """Say how long finished runs would take on other links.
 
-    What no option changes stays as it was in the run.
+    It reads their logs, and can change the workers too. What no option changes stays as it was in the run.
     """
     from gradwire.options import convert
     from gradwire.storage import files
