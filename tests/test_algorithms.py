@@ -65,6 +65,16 @@ def test_the_servers_optimizer_is_torchs(options, make):
     assert path(simulate(TWO, algorithm={"name": "sgd", **options}), 5) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("prefix", ["", "server_"])
+def test_a_momentum_that_the_optimizer_lacks_is_refused_with_the_way_out(prefix):
+    algorithm = {"name": "fedavg", f"{prefix}optimizer": "adamw"}
+    with pytest.raises(
+        ConfigError, match=f"algorithm.{prefix}momentum: adamw has no such option. Set it to 0"
+    ):
+        Settings.build({"algorithm": algorithm | {f"{prefix}momentum": 0.9}})
+    Settings.build({"algorithm": algorithm | {f"{prefix}momentum": 0}})
+
+
 def test_worker_momentum_is_a_moving_mean():
     sim = simulate(TWO, Point(linear=True), algorithm={"lr": 1, "worker_momentum": 0.5})
     assert path(sim, 3) == [-0.5, -1.25, -2.125]

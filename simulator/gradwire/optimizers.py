@@ -50,7 +50,13 @@ class Optimizer(Plugin, ABC):
             if value and table.get(key) not in (None, 0, value):
                 raise ConfigError(f"is {value} here, but {table[key]} in the optimizer's own table.", key)
         options = {key: value for key, value in options.items() if value}
-        return cast(Self, Optimizer.build(table | options)) if options else self
+        try:
+            return cast(Self, Optimizer.build(table | options)) if options else self
+        except ConfigError as error:
+            if error.key not in options or "no such option" not in error.problem:
+                raise
+            off = "false" if options[error.key] is True else "0"
+            raise ConfigError(f"{table['name']} has no such option. Set it to {off}.", error.key) from None
 
 
 @dataclass(frozen=True)
