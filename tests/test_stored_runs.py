@@ -47,7 +47,6 @@ def test_the_commands_read_it(stored):
     assert list(load_runs(folder, table="train")["round"]) == list(range(1, STOPPED_AFTER + 1))
 
 
-@pytest.mark.filterwarnings("ignore:.*may differ from an unbroken run")
 def test_it_resumes_from_its_own_config_to_the_weights_of_an_unbroken_run(stored):
     original, folder = stored
     before = read_log(folder).tables["train"]["seconds"]

@@ -17,6 +17,7 @@ TABLES = (
     "runs",
     "eval",
     "train",
+    "best",
     "clients",
     "labels",
     "timers",
