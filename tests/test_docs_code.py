@@ -90,7 +90,9 @@ def cut_down(command, arguments):
     if config.pipeline or config.model.sync_batchnorm:  # they need processes of their own
         return [*arguments, *cuts, "--dry-run"]
     if command == "sweep":
-        cuts += ["model={name=logreg}", "rounds=2", "seed=0", "algorithm.lr=0.05"]
+        cuts += ["model={name=logreg}", "rounds=2", "seed=0"]
+        rates_in_tables = "'lr':" in str(table["sweep"])  # one rate for all would give the same run twice
+        cuts += ["--part", "1/4"] if rates_in_tables else ["algorithm.lr=0.05"]
     elif config.model == load_config().model:
         cuts += ["model.name=logreg", "rounds=12"]
     else:
