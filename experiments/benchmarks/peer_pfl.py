@@ -106,8 +106,9 @@ def main(path: str, name: str, cohort: int, rounds: int, seed: int) -> None:
             with torch.no_grad():
                 guesses = torch.cat([network.eval()(part).argmax(1) for part in images.split(100)])
             facts["accuracy"] = float((guesses == labels).float().mean())
-        print(json.dumps(facts))
+        print(json.dumps(facts), flush=True)
 
 
 if __name__ == "__main__":
     main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), int(sys.argv[5]))
+    os._exit(0)  # with pfl's gloo threads alive, Python's own shutdown aborts now and then
