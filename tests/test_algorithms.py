@@ -102,6 +102,22 @@ def test_scaffolds_worked_case():
     assert next(filter(None, map(only_worker_0, range(200)))) == pytest.approx((-0.6, 0.25, -0.75, 8))
 
 
+def test_scaffold_follows_algorithm_1_of_its_paper_as_workers_come_and_go():
+    algorithm = {"name": "scaffold", "lr": 0.05, "local_steps": 3, "server_lr": 0.5}
+    sim = simulate(FOUR, cohort=2, algorithm=algorithm)
+    x, controls = 0.0, np.zeros(4)
+    for _ in range(15):
+        c, moves = controls.mean(), []
+        for worker in sim.step()["messages"]["worker"]:
+            [(h, a)], y = FOUR[worker], x
+            for _ in range(3):
+                y -= 0.05 * (h * (y - a) - controls[worker] + c)
+            controls[worker] += (x - y) / (3 * 0.05) - c
+            moves.append(y - x)
+        x += 0.5 * np.mean(moves)
+        assert sim.model.weights.item() == pytest.approx(x, abs=1e-5)
+
+
 def test_scaffolds_control_variates_outlast_a_rate_of_zero():
     schedule = {"name": "one_cycle", "final": 0}
     sim = simulate([[(1, 4)]], rounds=2, algorithm={"name": "scaffold", "schedule": schedule})
