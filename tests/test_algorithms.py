@@ -108,7 +108,7 @@ def test_scaffold_follows_algorithm_1_of_its_paper_as_workers_come_and_go():
     x, controls = 0.0, np.zeros(4)
     for _ in range(15):
         c, moves = controls.mean(), []
-        for worker in sim.step()["messages"]["worker"]:
+        for worker in set(sim.step()["messages"]["worker"]):
             [(h, a)], y = FOUR[worker], x
             for _ in range(3):
                 y -= 0.05 * (h * (y - a) - controls[worker] + c)
