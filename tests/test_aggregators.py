@@ -276,9 +276,16 @@ class TestDGC:
         assert once(build("dgc", ratio=1, clip=5), [6, 8], [1, 0]) == [2, 2]
 
     def test_it_selects_in_each_layer_unless_told_not_to(self):
-        layout = Layout(("a", "b"), ((2,), (2,)))
+        layout = Layout(("a", "b"), ((1, 2), (2, 1)))
         assert once(build("dgc", ratio=0.5), [9, 8, 1, 2], layout=layout) == [9, 0, 0, 2]
         assert once(build("dgc", ratio=0.5, per_layer=False), [9, 8, 1, 2], layout=layout) == [9, 8, 0, 0]
+
+    def test_vectors_travel_dense_with_plain_momentum(self):
+        rig, rule = Rig(), build("dgc", ratio=0.5, momentum=0.5)
+        layout = Layout(("bias", "weight"), ((3,), (1, 2)))
+        results = [rig.aggregate(rule, vectors([1, 2, 4, 4, 1]), layout=layout).tolist() for _ in range(2)]
+        assert results == [[1, 2, 4, 4, 0], [1.5, 3, 6, 4, 0]]
+        assert rig.bytes_up == 3 * 4 + 8
 
     def test_the_warm_up_has_the_papers_sparsities(self):
         rig, rule, sent = Rig(), build("dgc", warmup=8), []

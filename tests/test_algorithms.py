@@ -47,15 +47,15 @@ def test_sgd_weights_workers_equally_and_fedavg_by_their_examples():
         ),
         (
             {"optimizer": {"name": "Adam", "betas": [0.8, 0.9]}},
-            lambda p: torch.optim.Adam(p, 0.1, (0.8, 0.9)),
+            lambda p: torch.optim.Adam(p, betas=(0.8, 0.9)),
         ),
-        ({"optimizer": "rmsprop", "momentum": 0.5}, lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5)),
-        ({"optimizer": "adamw", "weight_decay": 0}, lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0)),
-        ({"optimizer": "rprop", "weight_decay": 0}, lambda p: torch.optim.Rprop(p, 0.1)),
-        ({"optimizer": "adagrad"}, lambda p: torch.optim.Adagrad(p, 0.1)),
+        ({"optimizer": "rmsprop", "momentum": 0.5}, lambda p: torch.optim.RMSprop(p, momentum=0.5)),
+        ({"optimizer": "adamw", "weight_decay": 0}, lambda p: torch.optim.AdamW(p, weight_decay=0)),
+        ({"optimizer": "rprop", "weight_decay": 0}, lambda p: torch.optim.Rprop(p)),
+        ({"optimizer": "adagrad"}, lambda p: torch.optim.Adagrad(p)),
     ],
 )
-def test_the_servers_optimizer_is_torchs(options, make):
+def test_the_servers_optimizer_is_torchs_at_its_own_default_rate(options, make):
     x, expected = torch.zeros(1), []
     optimizer = make([x])
     for _ in range(5):

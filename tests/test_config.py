@@ -34,7 +34,8 @@ def load(tmp_path, data, *overrides):
 @pytest.mark.parametrize(
     "data",
     [
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         ("# café\n" + CLEAN).encode("cp1252"),
         CLEAN.replace("cifar10", "CIFAR-10").replace("resnet18", "ResNet18").replace("topk", "Top-K"),
@@ -78,6 +79,14 @@ def test_the_ways_of_saving_a_file_give_one_config(tmp_path, data):
 def test_an_error_names_the_file_the_place_and_the_cause(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=f"(?s)run.toml.*{re.escape(message)}"):
         load(tmp_path, CLEAN.replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-32", "utf-32-be", "utf-16-le"]
+)  # the last two have no byte-order mark
+def test_an_encoding_that_is_not_read_is_named(tmp_path, encoding):
+    with pytest.raises(ConfigError, match=r"run\.toml is not text in UTF-8, UTF-16 or Windows-1252"):
+        load(tmp_path, CLEAN.encode(encoding))
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
@@ -137,18 +146,18 @@ schedule = { name = "cosine", warmup = 5 }
     ("overrides", "reset"),
     [
         ("algorithm.name=FedProx algorithm.local_epochs=1", ""),
-        ("algorithm.name=fedavg", "nesterov momentum local_steps schedule"),
+        ("algorithm.name=fedavg", ""),
         ("algorithm={name=fedavg}", "nesterov momentum local_steps schedule"),
-        ("algorithm=sgd algorithm.momentum=0.5", "nesterov schedule"),
+        ("algorithm={name=sgd} algorithm.momentum=0.5", "nesterov schedule"),
         (
-            "algorithm=fedavg algorithm.local_epochs=1 algorithm.schedule.warmup=2",
+            "algorithm={name=fedavg} algorithm.local_epochs=1 algorithm.schedule.warmup=2",
             "nesterov momentum schedule.name",
         ),
-        ("model.name=resnet18", "norm"),
-        ("model.name=logreg", ""),
+        ("model={name=resnet18}", "norm"),
+        ("model={name=logreg}", ""),
     ],
 )
-def test_a_note_names_the_keys_that_another_plugin_resets_and_how_to_keep_them(
+def test_a_note_names_the_keys_that_a_whole_table_resets_and_how_to_keep_them(
     tmp_path, capsys, overrides, reset
 ):
     """Not those that the new plugin lacks, that are set again, or that have their default."""

@@ -49,8 +49,8 @@ def test_synthetic_data_is_fixed_balanced_and_can_be_learnt():
     assert y.bincount().tolist() == [50] * 4
     assert torch.cdist(x_test, centres).argmin(1).equal(y_test)
     assert torch.cdist(x_test, x).min() > 1
-    assert Source.build({**table, "noise": 2}).load().fingerprint() != data.fingerprint()
-    assert Source.build(table).load().fingerprint() == data.fingerprint()
+    assert Source.build({**table, "noise": 2}).load().digest() != data.digest()
+    assert Source.build(table).load().digest() == data.digest()
     with pytest.raises(ConfigError, match="GB"):
         Source.build({"name": "synthetic", "examples": 10**12}).load()
 
@@ -126,7 +126,7 @@ def test_a_folder_stands_for_its_only_npz(npz, tmp_path):
     source = Source.build({"name": "npz", "path": tmp_path})
     with pytest.raises(DataError, match=r"no \.npz file"):
         source.load()
-    assert npz().fingerprint() == source.load().fingerprint()
+    assert npz().digest() == source.load().digest()
     (tmp_path / "other.npz").touch()
     with pytest.raises(DataError, match=r"several \.npz files: data\.npz, other\.npz"):
         source.load()
@@ -155,7 +155,7 @@ def test_a_client_has_one_number_in_both_splits(npz):
 
     data = load("cadc")
     assert (data.clients.tolist(), data.test_clients.tolist()) == ([2, 0, 1] * 4, [1, 3, 2, 1])
-    assert data.fingerprint() != load("cadd").fingerprint()
+    assert data.digest() != load("cadd").digest()
     part = load("bcda", test_subset=3)
     assert part.test_clients.tolist() == everything(part.test)[0].flatten().tolist() != [0, 1, 2]
 
@@ -202,3 +202,31 @@ def test_changing_a_batch_does_not_change_the_data(npz):
     for tensor in everything(data.train):
         tensor.zero_()
     assert [tensor.sum() for tensor in everything(data.train)] == [66, 12]
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys"), [(LABELS + 1, {}), (LABELS + 1.0, {"classes": 3}), (np.array([2, 4, 5])[LABELS], {})]
+)
+def test_labels_that_do_not_start_at_zero_make_no_empty_class(npz, labels, keys):
+    with pytest.warns(UserWarning, match="are the classes 0 to 2"):
+        data = npz(y=labels, **keys)
+    assert data.classes == 3 and data.train.labels.tolist() == LABELS.tolist()
+    assert data.test.labels.tolist() == LABELS[:4].tolist()
+
+
+def test_labels_stay_as_they_are_if_the_classes_are_stated(npz):
+    data = npz(y=LABELS + 1, classes=4)
+    assert data.classes == 4 and data.train.labels.tolist() == (LABELS + 1).tolist()
+
+
+@pytest.mark.parametrize(
+    "names", [("x_val", "y_val"), ("X_valid", "y_valid"), ("x_validation", "y_validation")]
+)
+def test_an_npz_may_hold_a_validation_set(npz, names):
+    arrays = dict(zip(names, (NUMBERS[7:], LABELS[7:]), strict=True))
+    data = npz(arrays=arrays)
+    assert everything(data.validation)[0].flatten().tolist() == [7, 8, 9, 10, 11] and len(data.train) == 12
+    without_test = npz(arrays=arrays | {"x_test": None, "y_test": None})
+    assert without_test.validation is None and without_test.test.labels.tolist() == LABELS[7:].tolist()
+    with pytest.raises(DataError, match="has no y_val"):
+        npz(arrays={names[0]: NUMBERS})

@@ -2,18 +2,22 @@
 
 import io
 import math
+import tempfile
+import tracemalloc
+from pathlib import Path
+from unittest.mock import patch
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from gradwire import Settings, Simulation, StorageError, read_log
 from gradwire.data import Source
-from gradwire.storage import blobs, journal
+from gradwire.storage import blobs, journal, table
 from gradwire.storage.checkpoints import Checkpoints
 from gradwire.storage.log_writer import LogWriter
 
@@ -105,3 +109,43 @@ def test_stored_state_never_runs_code(tmp_path):
     with pytest.raises(StorageError, match="other than tensors"):
         blobs.load(stream.getvalue(), torch.device("cpu"))
     assert not (tmp_path / "sprung").exists()
+
+
+cells = st.sampled_from([{"n": 1}, {"n": 0.5}, {"n": 2, "late": 7}, {"text": "a"}])
+changes = st.tuples(cells, st.integers(1, 9)) | st.integers(0, 30)
+
+
+@given(st.lists(changes, max_size=8))
+@settings(max_examples=60)
+def test_rows_that_left_the_memory_are_published_as_the_journal_has_them(changes):
+    with tempfile.TemporaryDirectory() as scratch, patch.object(table, "BLOCK_ROWS", 4):
+        log = LogWriter(folder := Path(scratch))
+        log.begin({})
+        for change in changes:
+            if isinstance(change, int):
+                log.begin({"train": min(change, log.lengths()["train"])})
+            else:
+                log.append({"train": {name: [value] * change[1] for name, value in change[0].items()}})
+        log.publish()
+        log.close()
+        published = read_log(folder).tables["train"]
+        (folder / "metrics.h5").unlink()
+        np.testing.assert_equal(published, replayed := read_log(folder).tables["train"])
+        assert [c.dtype for c in published.values()] == [c.dtype for c in replayed.values()]
+
+
+def test_a_writers_memory_does_not_grow_with_its_rows(tmp_path):
+    def peak(rounds):
+        (folder := tmp_path / str(rounds)).mkdir()
+        tracemalloc.start()
+        log = LogWriter(folder)
+        log.begin({})
+        for _ in range(rounds):
+            log.append({"messages": {name: [0.5] * 500 for name in "abcd"}})
+        log.publish()
+        log.close()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(200) < peak(40) + 200_000  # the further rows take 2,560,000 bytes

@@ -12,12 +12,13 @@ from contextlib import suppress
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 import xarray
 
 import gradwire
-from gradwire import ConfigError, DataError, Diverged, StorageError, read_log
+from gradwire import ConfigError, DataError, Diverged, GradwireError, StorageError, read_log
 from gradwire.models import Model
 from gradwire.storage.lock import locked
 from gradwire.testing.folders import differences
@@ -118,10 +119,9 @@ def test_a_users_own_files_are_not_replaced(tmp_path):
     assert contents(tmp_path) == {tmp_path / "config.toml": b"# mine\nrounds = 1"}
 
 
-def test_an_extended_run_keeps_its_schedule(tmp_path, capsys):
+def test_an_extended_run_keeps_a_schedule_of_stated_length(tmp_path):
     for rounds in (4, 6):
-        log = run(SMALL, ["algorithm.schedule=cosine", f"rounds={rounds}"], out=tmp_path)
-    assert capsys.readouterr().err.count("keeps its first length of 4 rounds") == 1
+        log = run(SMALL, ["algorithm.schedule={name=cosine, length=4}", f"rounds={rounds}"], out=tmp_path)
     factors = [(1 + math.cos(math.pi * step / 4)) / 2 for step in (0, 1, 2, 3, 3, 3)]
     assert log.tables["train"]["lr"] == pytest.approx(0.01 * np.array(factors))
     timers = log.tables["timers"]
@@ -186,7 +186,8 @@ def test_two_damaged_checkpoints_are_an_error_that_changes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("largest", [20_000, 100_000])  # too small for metrics.h5; for a checkpoint
-def test_a_disk_that_fills_up_gives_an_error_and_damages_nothing(largest, unbroken, tmp_path):
+def test_a_disk_that_fills_up_gives_an_error_and_damages_nothing(largest, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate.Needs, "check", lambda _: None)  # a disk may fill up after the start
     run(config("one-each", rounds=2), out=tmp_path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (largest, limits[1]))
@@ -310,6 +311,39 @@ def test_a_run_that_cannot_fit_says_so_before_it_starts(keys, resource, tmp_path
     with pytest.raises(ConfigError, match=f"needs about .* of {resource}"):
         run(SMALL, [*huge, "data.partition={examples=1, reuse=true}", *keys], out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_counts_frozen_weights_on_the_disk(tmp_path):
+    keys = ["model={name=resnet18, weights=random, freeze=true}", "data.subset=8", "data.test_subset=2"]
+    keys += ["rounds=3", "checkpoint_every=1"]
+    needs = estimate.dry_run(SMALL, keys, tmp_path / "run", None)
+    written = sum(map(len, contents(run(SMALL, keys, out=tmp_path / "run").folder).values()))
+    assert written <= needs.disk_bytes < 1.5 * written  # a third checkpoint is there for a moment
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (resource.RLIMIT_AS, "needs about .* of memory.*ulimit"),
+        (resource.RLIMIT_DATA, "needs about .* of memory.*ulimit"),
+        (resource.RLIMIT_FSIZE, "file too large.*`ulimit -f` allows 100 kB"),
+    ],
+)
+def test_a_dry_run_heeds_ulimit(kind, message):
+    keys = [
+        "aggregator=median",
+        "workers=10000",
+        "data.partition={examples=1, reuse=true}",
+    ]  # 1.2 GB of updates
+    estimate.dry_run(SMALL, keys, None, None).check()
+    used, before = psutil.Process().memory_info(), resource.getrlimit(kind)
+    limit = {resource.RLIMIT_AS: used.vms + 2**29, resource.RLIMIT_DATA: used.data + 2**29}.get(kind, 100_000)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        with pytest.raises(GradwireError, match=message):
+            estimate.dry_run(SMALL, keys, None, None).check()
+    finally:
+        resource.setrlimit(kind, before)
 
 
 def test_every_name_that_the_packages_offer_exists():

@@ -86,16 +86,22 @@ def test_names_leave_out_the_keys_that_have_one_value_in_the_whole_sweep(read):
     assert names("seed = [0, 1]\nrounds = [5]") == ["rounds=5,seed=0", "rounds=5,seed=1"]
 
 
-def test_sweeping_a_plugins_name_says_once_what_that_resets(read, capsys):
+def test_sweeping_a_plugins_name_keeps_its_keys_and_whole_tables_say_once_what_they_reset(read, capsys):
     text = """
         algorithm = { name = "fedavg", lr = 0.03, local_steps = 10 }
         [sweep]
         seed = [0, 1]
-        "algorithm.name" = ["fedavg", "fedprox", "sgd"]"""
-    assert [p.config.algorithm.lr for p in read(text)[:3]] == [0.03, 0.1, 0.1]
+        """
+    runs = read(text + '"algorithm.name" = ["fedavg", "fedprox", "sgd"]')
+    assert [(p.config.algorithm.lr, p.table["algorithm"].get("local_steps")) for p in runs[:3]] == [
+        *[(0.03, 10), (0.03, 10), (0.03, None)]
+    ]
+    assert capsys.readouterr().err == ""
+    text += 'algorithm = [{ weighted = false }, { name = "fedprox" }]'
+    assert [p.config.algorithm.lr for p in read(text)[:2]] == [0.03, 0.1]
     note = capsys.readouterr().err
     assert note.count("note") == 1 and "algorithm.lr, algorithm.local_steps in some of the runs" in note
-    runs = read(text.replace(', "sgd"', ""), *note.partition("add: ")[2].split())
+    runs = read(text, *note.partition("add: ")[2].split())
     assert {(p.config.algorithm.lr, p.config.algorithm.local_steps) for p in runs} == {(0.03, 10)}
     assert capsys.readouterr().err == ""
 

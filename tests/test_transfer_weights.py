@@ -10,10 +10,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 from torch import nn
 
-from gradwire import ConfigError
+from gradwire import ConfigError, Dispatcher, Timer
 from gradwire.data import Source
 from gradwire.models import Model
 from gradwire.transfer import weights
@@ -275,3 +276,50 @@ def test_a_frozen_timm_resnet_with_a_head_learns_cifar_from_a_folder_on_two_proc
     keys += ["data.image_size=64", "data.augment=false", "--out", tmp_path / "run", "--json"]
     job = Job("fork", 2, GRADWIRE, "run", "linear-probe", *keys).succeeds()
     assert json.loads(job.out)["eval"]["top1_accuracy"] >= 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "mean", "deviation"),
+    [
+        ("efficientnet_v2_l", "torchvision", [0.5] * 3, [0.5] * 3),
+        ("torchvision/vgg16", "torchvision:IMAGENET1K_FEATURES", [0.48235, 0.45882, 0.40784], [1 / 255] * 3),
+        ("torchvision/vgg16", "torchvision", [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ],
+)
+def test_torchvisions_weights_are_asked_for_their_normalisation(name, source, mean, deviation):
+    data = Model.build({"name": name, "weights": source}).normalised(Source.build("digits").load())
+    assert data.test.normalisation.table() == {"mean": mean, "deviation": pytest.approx(deviation)}
+
+
+def test_a_model_that_asks_for_its_metadata_is_saved_whole_and_resumes(tmp_path):
+    data = {"name": "synthetic", "examples": 2, "test_examples": 2, "classes": 2}
+    table = {"model": "mnasnet0_5", "data": data, "workers": 1, "keep_best": True, "algorithm": {"lr": 1e-12}}
+    for rounds in (1, 2):
+        run(table | {"rounds": rounds}, out=tmp_path)
+    model = torchvision.models.mnasnet0_5(num_classes=2)
+    for name in ("model.pt", "best.pt"):
+        assert not any(model.load_state_dict(torch.load(tmp_path / name)))
+    stored = torch.load(tmp_path / "checkpoints/round-000002/server.pt")["model"]
+    assert stored._metadata == model.state_dict()._metadata
+    task = Dispatcher("cpu", Timer(), model, Source.build(data).load())
+    task.load_state_dict(dict(stored))  # as the first release's checkpoints have it
+
+
+def test_a_runs_personal_tensors_are_not_loaded_untrained(tmp_path):
+    table = {"data": DATA, "model": {"name": "cnn", "norm": "batch"}, "workers": 6, "cohort": 2, "rounds": 1}
+    table |= {"algorithm": {"name": "fedavg", "lr": 0.01}}
+    for personal in ("head", "norm"):
+        log = run(table | {"personal": personal}, out=tmp_path / personal)
+        trained = set(log.tables["messages"]["worker"].tolist())
+        assert len(trained) == 2 and torch.load(log.folder / "personal.pt").keys() == trained
+        for source in (log.folder, log.folder / "model.pt"):
+            with pytest.raises(ConfigError, match=rf"untrained values.*{personal}/personal\.pt"):
+                create(weights=source)
+    with pytest.raises(ConfigError, match=r"personal\.pt"):
+        create(weights=tmp_path / "norm", head="linear")
+    first, saved = next(iter(torch.load(tmp_path / "head/model.pt").items()))
+    for replaced in (
+        create(weights=tmp_path / "head", head="linear"),
+        create(classes=5, weights=tmp_path / "head"),
+    ):
+        assert replaced.state_dict()[first].equal(saved)

@@ -51,10 +51,11 @@ def fill(out: Path, originals: Path, runs: int, rounds: int) -> None:
             for name, values in log.tables["eval"].items()
         }
         (folder := out / f"run-{n:04}").mkdir(parents=True)
+        tables = (log.tables | {"eval": tested}).items()
         hdf5.write(
             folder / "metrics.h5",
             log.attributes | {"config": json.dumps(config)},
-            log.tables | {"eval": tested},
+            {name: (len(next(iter(table.values()), ())), [table]) for name, table in tables},
         )
 
 

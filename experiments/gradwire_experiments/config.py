@@ -23,6 +23,7 @@ class Config(Settings):
     checkpoint_every: Seconds | Natural = field(default_factory=lambda: Seconds("3 min"))
     transport: Literal["auto", "mpi", "torch"] = "auto"
     timeout: Seconds = field(default_factory=lambda: Seconds("10 min"))
+    allow_changed_files: bool = False
     loss: str | None = None
     metrics: str | None = None
     data: Source = field(default_factory=lambda: Source.build("digits"))

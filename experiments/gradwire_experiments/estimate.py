@@ -6,25 +6,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
+from torch import Tensor
 
 from gradwire import launcher, wire
-from gradwire.errors import ConfigError
+from gradwire.errors import ConfigError, StorageError
 from gradwire.layout import Layout
 from gradwire.probe import Traffic, probe
 from gradwire.simulation import Simulation
-from gradwire.storage.checkpoints import GENERATIONS, generations
+from gradwire.storage.checkpoints import GENERATIONS
 from gradwire.units import Size
-from gradwire_experiments import folder, forking, job, limits
+from gradwire_experiments import continuing, folder, forking, inputs, job, limits
 from gradwire_experiments.config import Config
 from gradwire_experiments.forking import Procs
-from gradwire_experiments.loading import ConfigLike, load_config
+from gradwire_experiments.loading import ConfigLike, load_for
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.summary import describe
 
 # An update, the server's copy, its optimizer, a float64 total and what crosses processes.
 _WORKING_VECTORS = 8
 _MESSAGE_BYTES = 600  # in memory, for each worker and collective of a round
-_LOG_ROW_BYTES = 100  # the same on disk, in the journal and metrics.h5 together
+_JOURNAL_ROW_BYTES = 100  # the same on disk. metrics.h5 and its scratch file take up to twice that again
 MEMORY_SHARE = 0.8  # of the machine's, that processes fill if nobody says how many to start
 
 
@@ -41,15 +42,16 @@ class Needs:
     disk_bytes: int
     disk_free_bytes: int
     state_bytes: int  # of all the workers, in memory or spilled
+    largest_file_bytes: int
     bytes_up: int | None = None
     bytes_down: int | None = None
     rounds_done: int = 0  # by an earlier run in the folder
 
     def check(self) -> None:
-        """Raise `ConfigError` if the run cannot fit."""
+        """Raise if the run cannot fit."""
         if self.memory_bytes > self.memory_limit_bytes:
             raise ConfigError(
-                f"this run needs about {_size(self.memory_bytes)} of memory, and this machine allows "
+                f"this run needs about {_size(self.memory_bytes)} of memory, and this machine and ulimit allow "
                 f"{_size(self.memory_limit_bytes)}. Lower cohort, batch_size or state_memory, or use more machines."
             )
         if self.disk_bytes > self.disk_free_bytes:
@@ -58,6 +60,11 @@ class Needs:
                 f"{_size(self.disk_free_bytes)} free. "
                 f"Its workers' state is {_size(self.state_bytes)}, in each checkpoint. Choose another --out, "
                 "fewer workers or rounds, or checkpoint_every = 0."
+            )
+        if self.largest_file_bytes > limits.file_bytes():
+            raise StorageError(
+                f"cannot write this run to {self.folder}: file too large. One takes about "
+                f"{_size(self.largest_file_bytes)}, and `ulimit -f` allows {_size(limits.file_bytes())}."
             )
 
     def text(self) -> str:
@@ -79,9 +86,9 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
     out = out or Path("runs")
     footprint, cohort, stages = config.footprint(), config.cohort_size, job.stages(sim)
     vector = 4 * sum(sim.profile.sizes) if stages > 1 else sim.model.weights.nbytes
-    state = min(config.workers, cohort * sim.rounds) * (
-        footprint.kept * vector + sim.model.personal_weights.nbytes
-    )
+    trained = min(config.workers, cohort * sim.rounds)
+    personal = trained * sim.model.personal_weights.nbytes
+    state = trained * footprint.kept * vector + personal
     spilled = max(state - processes * config.state_memory, 0)
     lines = max(processes // stages, 1)  # a pipeline's stages share what one process would hold
     hosted = -(-cohort // lines)
@@ -92,7 +99,16 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
     each = 2 * _MESSAGE_BYTES * cohort + (tensors / stages if sim.host.device.type == "cpu" else 0)
     resident = psutil.Process().memory_info()
     copies = here if launcher.detect() else 1  # forked processes share what is loaded so far
-    checkpoints = (GENERATIONS + 1) * (state + 2 * vector) if config.checkpoint_every else 0
+    loaded = resident.rss + (copies - 1) * (resident.rss - getattr(resident, "shared", 0))
+    staged = job.as_pipeline(sim)
+    saved = (staged.split.skeleton if staged else sim.model.module).state_dict().values()
+    model = sum(
+        value.nbytes for value in saved if isinstance(value, Tensor)
+    )  # with frozen weights and buffers
+    server = model * (1 + config.keep_best) + vector
+    checkpoints = (GENERATIONS + 1) * (state + server) if config.checkpoint_every else 0
+    journal = _JOURNAL_ROW_BYTES * sim.rounds * (cohort + 5)
+    products = model * (1 + config.keep_best + bool(config.evolution)) + personal
     existing = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
     stored = sum(path.stat().st_size for path in out.glob("checkpoints/*/*"))
     return Needs(
@@ -100,11 +116,12 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
         str(out),
         sim.rounds,
         processes,
-        int(resident.rss + (copies - 1) * (resident.rss - getattr(resident, "shared", 0)) + here * each),
-        limits.memory_bytes(),
-        int(checkpoints + spilled + vector + _LOG_ROW_BYTES * sim.rounds * (cohort + 5)),
+        int(loaded + here * each),
+        int(min(limits.memory_bytes(), loaded + here * limits.process_memory_left())),
+        int(checkpoints + spilled + products + 3 * journal),
         shutil.disk_usage(existing).free + stored,
         int(state),
+        int(max(model, personal, journal, state / processes * bool(checkpoints))),
     )
 
 
@@ -127,7 +144,8 @@ def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: P
 
 def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: Procs) -> Needs:
     """The needs of a run, with its traffic. Nothing is trained or written, and a run in `out` must be this one."""
-    config, out = load_config(config, overrides), out and out.expanduser()
+    out = out and out.expanduser()
+    config = load_for(out, config, overrides)
     earlier = folder.earlier_run(out, config) if out else None
     sim = job.prepare(config)
     if started := launcher.detect():
@@ -138,13 +156,10 @@ def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: P
     down, up = (None, None) if config.algorithm.decentralised else _traffic(sim)
     done = 0
     if earlier:
-        saved = [
-            int(path.name.removeprefix("round-")) for path in generations(earlier.folder / "checkpoints")
-        ]
-        done = max(saved, default=0)
-        folder.check_length(
-            earlier.folder, config, max(done, earlier.attributes.get("model_round", 0)), sim.rounds
-        )
+        done = continuing.rounds_kept(earlier)
+        folder.check_length(earlier.folder, config, done, sim.rounds)
+        continuing.check(earlier, config, inputs.DataDigests(config, sim.dispatcher.data))
+        continuing.horizon_for(earlier, config, sim.horizon)
         done = sim.rounds if folder.is_finished(earlier, config) else done
     return replace(found, bytes_up=up, bytes_down=down, rounds_done=done)
 

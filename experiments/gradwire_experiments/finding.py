@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gradwire.errors import StorageError
 from gradwire.storage.log import METRICS, Log, has_log, read_log
 from gradwire_experiments import sentinel
+from gradwire_experiments.stored_configs import Defaults, defaults_in
 from gradwire_experiments.sweep import manifest
 
 STATUSES = ("finished", "diverged", "failed", "killed", "interrupted", "running", "pending", "unreadable")
@@ -26,6 +27,7 @@ class Found:
     message: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     log: Log | None = None
+    defaults: Defaults = field(default_factory=dict)  # of its config's keys, as far as it knows them
 
 
 def find(folders: Iterable[Path | str], tables: Collection[str]) -> Iterator[Found]:
@@ -34,7 +36,7 @@ def find(folders: Iterable[Path | str], tables: Collection[str]) -> Iterator[Fou
     roots = [root.parent if root.name == METRICS else root for root in roots]
     if not roots:
         raise StorageError("name at least one folder of runs.")
-    places: dict[Path, tuple[Path, dict[str, Any]]] = {}
+    places: dict[Path, Found] = {}
     for root in roots:
         if not os.path.isdir(root):
             raise StorageError(
@@ -44,36 +46,40 @@ def find(folders: Iterable[Path | str], tables: Collection[str]) -> Iterator[Fou
             )
         if not (inside := list(_walk(root, set()))):
             raise StorageError(f"{root} holds no run.")
-        for folder, planned in inside:
-            places.setdefault(folder.resolve(), (folder, planned))
+        for planned in inside:
+            places.setdefault(planned.folder.resolve(), planned)
     tops = [root.absolute().parent if has_log(root) else root.absolute() for root in roots]
     top = os.path.commonpath(list(map(os.path.abspath, tops)))
-    for folder, planned in places.values():
+    for planned in places.values():
+        folder = planned.folder
         name = Path(os.path.relpath(os.path.abspath(folder), top)).as_posix()
-        yield _read(folder, folder.resolve().name if name == "." else name, planned, tables)
+        yield _read(replace(planned, name=folder.resolve().name if name == "." else name), tables)
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Found]:
+    """The runs below a folder, each as if it had not started."""
     if (real := folder.resolve()) in seen:  # a link that leads back up
         return
     seen.add(real)
     if has_log(folder):
-        yield folder, {}
+        yield Found(folder, "", "pending")
         return
-    planned = manifest.read(folder)
-    yield from ((folder / name, config) for name, config in planned.items())
+    planned, defaults = manifest.read(folder), manifest.defaults(folder)
+    for name, config in planned.items():
+        yield Found(folder / name, "", "pending", config=config, defaults=defaults)
     with suppress(OSError):
         for inner in sorted(folder.glob("*/")):
             if inner.name not in planned and not inner.name.startswith("."):
                 yield from _walk(inner, seen)
 
 
-def _read(folder: Path, name: str, planned: dict[str, Any], tables: Collection[str]) -> Found:
+def _read(planned: Found, tables: Collection[str]) -> Found:
+    folder = planned.folder
     if not has_log(folder):
         with suppress(OSError):
             failure = (folder / sentinel.FAILURE).read_text("utf-8", "replace").strip()
-            return Found(folder, name, "failed", failure, planned)
-        return Found(folder, name, "pending", "", planned)
+            return replace(planned, status="failed", message=failure)
+        return planned
     try:
         log = read_log(folder, tables)
         # A run that ends between the reading and the look at its lock has not been killed.
@@ -81,10 +87,10 @@ def _read(folder: Path, name: str, planned: dict[str, Any], tables: Collection[s
         log = read_log(folder, tables) if dead else log
         status, message, config = log.status, log.attributes.get("message", ""), log.config
     except (StorageError, KeyError, ValueError) as error:
-        return Found(folder, name, "unreadable", str(error), planned)
+        return replace(planned, status="unreadable", message=str(error))
     if dead and status == "running":
         status, message = "killed", "its process is gone, and left no word."
-    return Found(folder, name, status, message, config, log)
+    return Found(folder, planned.name, status, message, config, log, defaults_in(log))
 
 
 def _has_writer(folder: Path) -> bool:

@@ -9,22 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.errors import ConfigError, StorageError
+from gradwire.options import parts
+from gradwire.plugins import Schedule
 from gradwire.storage import files
 from gradwire.storage.log import JOURNAL, Log, has_log, read_log
 from gradwire.storage.log_writer import mark_failed
+from gradwire_experiments import inputs, schema
 from gradwire_experiments.config import Config
-from gradwire_experiments.environment import file_digests
 from gradwire_experiments.labels import flatten
+from gradwire_experiments.stored_configs import completed
 
 _GENERATIONS_KEY = "evolution.generations"
-_LENGTH_KEYS = ("rounds", "epochs")
+LENGTH_KEYS = ("rounds", "epochs")
 MUTABLE_KEYS = (
-    *_LENGTH_KEYS,
+    *LENGTH_KEYS,
     _GENERATIONS_KEY,
     "eval_every",
     "checkpoint_every",
     "transport",
     "timeout",
+    "allow_changed_files",
     "device",
     "threads",
     "state_memory",
@@ -70,7 +74,7 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
         raise ConfigError(
             f"{folder} holds a run with a different config:\n"
             + "".join(f"  {line}\n" for line in differences)
-            + f"Choose another --out. Only these keys may change: {', '.join(_mutable(config))}."
+            + f"Choose another --out. Only these keys may change: {', '.join(mutable_keys(config))}."
         )
     return log
 
@@ -80,7 +84,7 @@ def is_finished(log: Log | None, config: Config) -> bool:
     return (
         log is not None
         and log.status == "finished"
-        and all(log.config.get(key) == getattr(config, key) for key in _LENGTH_KEYS)
+        and all(log.config.get(key) == getattr(config, key) for key in LENGTH_KEYS)
         and log.config.get("evolution", {}).get("generations")
         == (config.evolution and config.evolution.generations)
         and os.path.exists(log.folder / "model.pt")
@@ -102,27 +106,33 @@ def log_failure(folder: Path, message: str) -> None:
         mark_failed(folder, read_log(folder, ()).attributes["attempt"], message)
 
 
-def _mutable(config: Config) -> list[str]:
-    """A run in generations is extended by more of them, since the length of each is fixed by the first."""
-    fixed = _LENGTH_KEYS if config.evolution else (_GENERATIONS_KEY,)
-    return [key for key in MUTABLE_KEYS if key not in fixed]
+def mutable_keys(config: Config) -> list[str]:
+    """The keys that a resumed run may change.
+
+    A run in generations is extended by more of them, since the length of each is fixed by the first.
+    """
+    fixed = LENGTH_KEYS if config.evolution else (_GENERATIONS_KEY,)
+    lengths = [f"{key}.length" for key, part in parts(config) if isinstance(part, Schedule)]
+    return [key for key in MUTABLE_KEYS if key not in fixed] + lengths
 
 
 def _differences(log: Log, config: Config) -> list[str]:
-    table = json.loads(json.dumps(config.table()))
-    old, new = dict(flatten(log.config)), dict(flatten(table))
-    old_files, new_files = log.environment["files"], file_digests(table)
+    table, mutable = json.loads(json.dumps(config.table())), mutable_keys(config)
+    old, new = dict(flatten(completed(log.config, schema.defaults(table)))), dict(flatten(table))
+    keys = [key for key in old | new if key not in mutable and old.get(key) != new.get(key)]
+    old_files, new_files = log.environment["files"], inputs.named_files(table) if keys else {}
 
-    def same(key: str) -> bool:
-        if old.get(key) == new.get(key):
-            return True
-        moved = key in old_files and old_files[key] == new_files.get(key)
-        return moved and Path(old[key]).name == Path(new[key]).name
+    def has_moved(key: str) -> bool:
+        return (
+            key in old_files
+            and old_files[key] == new_files.get(key)
+            and Path(old[key]).name == Path(new[key]).name
+        )
 
     return [
         f"{key}: was {_shown(old.get(key))}, is now {_shown(new.get(key))}"
-        for key in old | new
-        if key not in _mutable(config) and not same(key)
+        for key in keys
+        if not has_moved(key)
     ]
 
 

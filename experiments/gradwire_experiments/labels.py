@@ -7,7 +7,15 @@ from typing import Any
 Config = Mapping[str, Any]
 
 # Keys that change neither what is trained nor how long it is modelled to take.
-_INCIDENTAL = ("transport", "checkpoint_every", "eval_every", "threads", "state_memory", "data.path")
+_INCIDENTAL = (
+    "transport",
+    "checkpoint_every",
+    "eval_every",
+    "threads",
+    "state_memory",
+    "allow_changed_files",
+    "data.path",
+)
 
 
 def family(config: Config) -> str:

@@ -22,6 +22,22 @@ def memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in _limits("memory.max"))])
 
 
+def process_memory_left() -> float:
+    """What `ulimit -v` and `ulimit -d` let this process, or one like it, allocate beyond what it has."""
+    used = psutil.Process().memory_info()
+    return min(_ulimit("RLIMIT_AS") - used.vms, _ulimit("RLIMIT_DATA") - getattr(used, "data", 0))
+
+
+def file_bytes() -> float:
+    """The largest file that `ulimit -f` allows."""
+    return _ulimit("RLIMIT_FSIZE")
+
+
+def _ulimit(name: str) -> float:
+    soft = psutil.Process().rlimit(getattr(psutil, name))[0] if hasattr(psutil, name) else -1
+    return math.inf if soft < 0 else soft
+
+
 def _limits(name: str) -> list[list[str]]:
     """A limit of this process's control group and of each above it, where one is set."""
     found = []

@@ -11,14 +11,16 @@ import numpy as np
 import tomli_w
 import torch
 
+from gradwire.accounting import Rows
 from gradwire.errors import ConfigError
 from gradwire.simulation import Simulation
 from gradwire.storage import files
 from gradwire.storage.lock import locked
+from gradwire.storage.log import Log
 from gradwire.storage.log_writer import LogWriter
-from gradwire_experiments import environment, folder, job, sentinel
+from gradwire_experiments import continuing, corrections, environment, folder, inputs, job, schema, sentinel
 from gradwire_experiments.config import Config
-from gradwire_experiments.labels import flatten
+from gradwire_experiments.stored_configs import REVISION
 
 TimerRow = tuple[str, int, int, float]  # label, rank, calls, seconds
 _MOST_LABEL_ROWS = 1000  # workers in the `labels` table
@@ -33,25 +35,21 @@ class Recorder:
         self._out, self._config, self._sim, self._stack, self._warn = out, config, sim, stack, warn
         stack.enter_context(locked(out))
         self.earlier = folder.earlier_run(out, config)
-        self._environment = environment.describe(sim, config.table())
+        self._data = inputs.DataDigests(config, sim.dispatcher.data)
+        self._environment = environment.describe(sim) | inputs.describe(config, self._data)
+        self.horizon = sim.horizon
+        self._corrections: list[str] = []
         self._past_timers: list[TimerRow] = []
         self.log: LogWriter | None = None
         staged = job.as_pipeline(sim)
         self._split = staged.split.table if staged else []
         if self.earlier:
             self._check_split(json.loads(self.earlier.attributes.get("pipeline", "[]")))
-            environment.check_data(self.earlier, self._environment["data"])
+            folder.check_length(out, config, self.earlier.attributes.get("model_round", 0), sim.rounds)
+            continuing.check(self.earlier, config, self._data)
+            self.horizon = continuing.horizon_for(self.earlier, config, sim.horizon)
             for change in environment.changes(self.earlier.environment, self._environment):
                 warn(change)
-            folder.check_length(out, config, self.earlier.attributes.get("model_round", 0), sim.rounds)
-            horizon, keys = self.earlier.attributes["horizon"], flatten(config.table())
-            if horizon != (sim.horizon if config.evolution else sim.rounds) and any(
-                k.endswith("schedule.name") and v != "constant" for k, v in keys
-            ):
-                warn(
-                    f"the schedule keeps its first length of {horizon:,} rounds, and then stays at its last "
-                    f"value. For one of {sim.rounds:,} rounds, choose another --out."
-                )
 
     def begin(self, notes: Mapping[str, Any] | None, attempt: str) -> None:
         """Start the log, or cut it back to the checkpoint whose `notes` these are."""
@@ -63,24 +61,41 @@ class Recorder:
         self.log = LogWriter(self._out, self._warn)
         self._stack.callback(self.log.close)
         self._past_timers = [tuple(row) for row in notes["timers"]] if notes else []
+        if notes and self.earlier:
+            self._corrections = corrections.made_in(self.earlier)
+            self._note_earlier_files(self.earlier)
+        self._corrections += self._new_corrections()
         self.log.begin(
             notes["lengths"] if notes else {},
             status="running",
             message="",
             config=json.dumps(table),
+            defaults=json.dumps(schema.defaults(table)),
+            corrections=json.dumps(self._corrections),
             environment=json.dumps(self._environment),
             model=json.dumps(sim.profile.table()),
             rounds=sim.rounds,
             horizon=sim.horizon,
             attempt=attempt,
             **({"pipeline": json.dumps(self._split)} if self._split else {}),
+            **({} if self.earlier else {"revision": REVISION}),
         )
+        if workers := sim.clock.population.table:
+            self.log.append({"workers": workers.for_log()}, replace=True)
         if not notes:
             self.log.append({"labels": _label_counts(sim)})
         self.log.publish()
         files.replace(self._out / "config.toml", text.encode())
         with files.writing(self._out / sentinel.FAILURE):
             (self._out / sentinel.FAILURE).unlink(missing_ok=True)
+
+    def append(self, rows: Rows) -> None:
+        """Log a round's rows, or an evaluation's."""
+        assert self.log
+        if self._sim.host.took_parts and "batches" not in self._corrections:
+            self._corrections += self._new_corrections()
+            self.log.set(corrections=json.dumps(self._corrections))
+        self.log.append(rows)
 
     def timers(self, rows: list[TimerRow]) -> list[TimerRow]:
         """Log the timers, with those of the earlier parts of the run added in."""
@@ -108,6 +123,19 @@ class Recorder:
         if self.log:
             self.log.set(status=status, message=message, **attributes)
             self.log.publish()
+
+    def _new_corrections(self) -> list[str]:
+        bearing = corrections.bearing_on(self._config, self._data.data, self._sim.host.took_parts)
+        return [name for name in bearing if name not in self._corrections]
+
+    def _note_earlier_files(self, earlier: Log) -> None:
+        """A run whose files changed partway through it, as `allow_changed_files` lets them, says so for good."""
+        before = earlier.environment.get("earlier_files", [])
+        if changed := inputs.changed_files(earlier, self._config):
+            self._warn(f"{changed[0]} Reports show this run apart from those of either version.")
+            before.append(earlier.environment.get("file_digests", earlier.environment["files"]))
+        if before:
+            self._environment["earlier_files"] = before
 
     def _check_split(self, earlier: list[dict[str, Any]]) -> None:
         """A checkpoint is a file for each stage."""

@@ -13,10 +13,10 @@ from gradwire.errors import TransportError
 from gradwire.simulation import Simulation
 from gradwire.storage.log import Log, read_log
 from gradwire.transport import Alone, Transport, connect
-from gradwire_experiments import environment, estimate, folder, forking, job, ranks, sentinel
+from gradwire_experiments import continuing, estimate, folder, forking, inputs, job, ranks, sentinel
 from gradwire_experiments.config import Config
 from gradwire_experiments.forking import Procs
-from gradwire_experiments.loading import ConfigLike, load_config
+from gradwire_experiments.loading import ConfigLike, load_for
 from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.progress import Display, Progress, Warnings
 from gradwire_experiments.training import Training
@@ -38,15 +38,21 @@ def run(
     A pipeline or `sync_batchnorm` forks the processes that it needs.
     A run that ends early raises `Diverged` or `Interrupted`.
     """
+    return read_log(train(config, overrides, out, procs, progress))
+
+
+def train(
+    config: ConfigLike, overrides: Overrides, out: Path | str | None, procs: Procs, progress: bool
+) -> Path:
+    """Like `run`, but it gives the folder, and reads no log into memory."""
     name = Path(config).stem if isinstance(config, str | Path) else "run"
     given = None if out is None else Path(out).expanduser()
     display = Display() if progress else Warnings()
     if ranks.own() is None:
-        return read_log(start(load_config(config, overrides), given, procs, display, name))
-    read, asked = partial(load_config, config, overrides), None if procs == "auto" else procs
+        return start(load_for(given, config, overrides), given, procs, display, name)
+    read, asked = partial(load_for, given, config, overrides), None if procs == "auto" else procs
     with ranks.connected(read, lambda only: [only], asked, given) as (loaded, transport, watchdog):
-        place = execute(loaded, given, transport, display, watchdog, name)
-    return read_log(place)
+        return execute(loaded, given, transport, display, watchdog, name)
 
 
 def execute(
@@ -133,15 +139,13 @@ def _train(
 
 
 def _is_finished(config: Config, out: Path, progress: Progress) -> bool:
-    log, table = folder.earlier_run(out, config), config.table()
+    log = folder.earlier_run(out, config)
     if not (log and folder.is_finished(log, config)):
         return False
-    if table["data"].get("path") != log.config["data"].get("path"):
-        environment.check_data(log, job.load_data(config).fingerprint())
-    for key in environment.changed_files(log.environment, table):
-        progress.warn(
-            f"the file in {key} has changed since the run in {out} finished. These are the old results."
-        )
+    continuing.check(log, config, inputs.DataDigests(config, job.load_data(config)))
+    continuing.horizon_for(log, config, log.attributes["horizon"])
+    for change in inputs.changed_files(log, config)[:1]:
+        progress.warn(f"{change} The run in {out} had finished before that, and these are its results.")
     if isinstance(progress, Display):
         print(f"{out} has finished already, and is left as it is.", file=sys.stderr)
     return True

@@ -26,6 +26,7 @@ _PARTS = {
     "evaluation": ["evaluation"],
     "checkpoints": ["checkpoint"],
 }
+TABLES = ("train", "eval", "timers", "best", "generations")  # those that a summary reads
 
 
 def summarise(log: "Log") -> dict[str, Any]:

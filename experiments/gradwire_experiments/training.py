@@ -65,8 +65,7 @@ class Training:
             self._recorder = Recorder(self._out, self._config, sim, stack, self._progress.warn)
             with files.writing(self._out / "logs"):
                 (self._out / "logs").mkdir(exist_ok=True)
-            earlier = self._recorder.earlier
-            return earlier.attributes["horizon"] if earlier else sim.horizon, uuid.uuid4().hex
+            return self._recorder.horizon, uuid.uuid4().hex
 
         opened = transport.agree("opening the run", claim)[0]
         assert opened
@@ -181,8 +180,8 @@ class Training:
         return every > 0 and sim.round % every == 0
 
     def _log(self, rows: Rows) -> None:
-        if self._recorder and self._recorder.log:
-            self._recorder.log.append(rows)
+        if self._recorder:
+            self._recorder.append(rows)
             self._progress.update(rows)
 
     def _timers(self) -> list[TimerRow]:

@@ -18,14 +18,13 @@ class BufferMean:
         self._reductions = [Reduction("mean", host.device), Reduction("max", host.device)]
         self._charged: set[int] = set()
 
-    def take(self, worker: int, weight: int, charged: bool) -> None:
-        """Add in what a worker has left in the model, and put the server's back."""
+    def add(self, worker: int, weight: int, charged: bool) -> None:
+        """Add in what a worker has left in the model."""
         if charged:
             self._charged.add(worker)
         for reduction, vector in zip(self._reductions, self._buffers.read(), strict=True):
             if weight and len(vector):
                 reduction.add(vector, weight)
-        self._buffers.write(self.start)
 
     def finish(self) -> None:
         """Leave the result in the model, on every process."""

@@ -17,11 +17,11 @@ from gradwire.devices import find_device
 from gradwire.errors import ConfigError
 from gradwire.fast.perceptron import Perceptron
 from gradwire.fast.rewrites import Factors, Rewrites
-from gradwire.flat import FlatModel, evaluating
+from gradwire.flat import FlatModel, as_state_dict, evaluating
 from gradwire.loaders import Loader
 from gradwire.models import Model
 from gradwire.models.zoo import check_inputs
-from gradwire.objective import Loss, Metrics, accuracies, checked_loss, checked_metrics, cross_entropy
+from gradwire.objective import Loss, Metrics, accuracies, checked_loss, checked_metrics, cross_entropy, misfit
 from gradwire.options import convert
 from gradwire.personal import personal_names
 from gradwire.randomness import Key, borrowed_globals, keyed_torch, rekey_globals, rekey_torch
@@ -107,6 +107,8 @@ class Dispatcher:
             type(layer).__module__.startswith(("torch.", "gradwire.")) for layer in self.model.modules()
         )
         default_metrics = accuracies if self._try_model(default_loss=loss is None) else None
+        if str(getattr(loss, "__module__", "")).startswith("torch.nn."):
+            self._try_loss()
         self._metrics = checked_metrics(metrics, self.loss_name) if metrics else default_metrics
         self.flatten(personal)
         self.train_dataloader()
@@ -145,10 +147,12 @@ class Dispatcher:
     def batch_loss(self, batch: Batch) -> tuple[float, dict[str, float]]:
         """The training loss and metrics of a batch. The model is left as it was."""
         buffers = [(part, part.read()) for part in (self.flat.buffers, self.flat.personal_buffers)]
-        with torch.no_grad():
-            _, metrics = self._forward(batch)
-        for part, vectors in buffers:
-            part.write(vectors)
+        try:
+            with torch.no_grad():
+                _, metrics = self._forward(batch)
+        finally:
+            for part, vectors in buffers:
+                part.write(vectors)
         return metrics[self.loss_name], metrics
 
     def batch_loss_with_gradients(self, batch: Batch) -> tuple[float, list[Tensor], dict[str, float]]:
@@ -256,7 +260,7 @@ class Dispatcher:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Load what `state_dict` gave."""
-        self.model.load_state_dict(state)
+        self.model.load_state_dict(state if hasattr(state, "_metadata") else as_state_dict(self.model, state))
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context of a forward pass in the run's precision."""
@@ -295,6 +299,20 @@ class Dispatcher:
         """A batch's loss and metrics, as numbers."""
         metrics = self._metrics(outputs, targets) if self._metrics else {}
         return {self.loss_name: loss.item(), **{name: float(value) for name, value in metrics.items()}}
+
+    def _try_loss(self) -> None:
+        """Some of PyTorch's losses, such as Huber's, refuse integer targets only in the backward pass."""
+        inputs, targets = self.data.train.batch(np.arange(min(2, len(self.data.train))))
+        with keyed_torch(self.seed, "lazy layers"):
+            outputs = self.predict(inputs)
+        if isinstance(outputs, Tensor) and outputs.is_floating_point():
+            with torch.enable_grad():
+                loss = self.loss(outputs := outputs.clone().requires_grad_(), targets.to(self.device))
+            try:
+                # The node alone: the autograd engine must not start in a process that will fork.
+                loss.grad_fn and loss.grad_fn(torch.ones_like(loss))  # type: ignore[operator]
+            except RuntimeError as error:
+                raise misfit(error, outputs, targets) from None
 
     def _try_model(self, default_loss: bool) -> bool:
         """Whether the model gives a score for each class.

@@ -59,20 +59,28 @@ class Evaluator:
         return rows
 
     def personal_state(self) -> dict[int, dict[str, Tensor]]:
-        """Each worker's own tensors."""
+        """The tensors of each worker that has trained its own."""
         module = self._dispatcher.model
         names = personal_names(module, self._settings.personal)
 
+        def in_model() -> dict[str, Tensor]:
+            return {name: t.to("cpu", copy=True) for name, t in module.state_dict().items() if name in names}
+
+        initial = in_model()
+
         def own(worker: int) -> dict[str, Tensor]:
             with self._trainer.personalised(worker):
-                return {
-                    name: t.to("cpu", copy=True) for name, t in module.state_dict().items() if name in names
-                }
+                tensors = in_model()
+            return {} if all(tensors[name].equal(initial[name]) for name in initial) else tensors
 
         group = Group(self._host, dict.fromkeys(range(self._settings.workers), 1)).unmetered()
         gathered = dict(zip(group.ids, group.gather(own), strict=True))
         # Rebuilt, so that a saved file's bytes do not show which tensors and names crossed between processes.
-        return {w: {name: state[name].clone() for name in sorted(names)} for w, state in gathered.items()}
+        return {
+            w: {name: state[name].clone() for name in sorted(initial)}
+            for w, state in gathered.items()
+            if state
+        }
 
     @property
     def _data(self) -> Data:

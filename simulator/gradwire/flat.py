@@ -1,7 +1,8 @@
 """A model whose trainable parameters and their gradients are views into two flat vectors."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -95,11 +96,20 @@ class FlatModel(Vectors):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy on the CPU, which loads into the unmodified model."""
-        state = self.module.state_dict()
-        return {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-            for name, value in state.items()
-        }
+        return as_state_dict(self.module, on_cpu(self.module.state_dict()))
+
+
+def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a model's state, as a plain dictionary with its tensors on the CPU."""
+    return {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in state.items()}
+
+
+def as_state_dict(module: nn.Module, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with the `_metadata` of the module's `state_dict`: its layers' versions, which some insist on."""
+    state = module.state_dict()
+    state.clear()
+    state.update(values)
+    return state
 
 
 @contextmanager

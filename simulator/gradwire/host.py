@@ -26,6 +26,8 @@ class Host:
         self.server_state: dict[str, dict[str, Any]] = {}  # by scope
         self.ledger = Ledger(timer)
         self.round = 0
+        self.extra_stretches = 0  # of batches, that the rounds so far have taken beyond one each
+        self.took_parts = False  # whether some round has done other than take its stretch whole, in one call
         self.worker: int | None = None  # the one that is running
         self.stateful = False  # whether some plugin keeps state on the workers
         self.native = False  # whether to sum with the library's all-reduce

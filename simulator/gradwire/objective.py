@@ -1,6 +1,7 @@
 """What is minimised and what is reported: classification, unless the user says otherwise."""
 
 import re
+import traceback
 from collections.abc import Callable, Mapping
 
 import torch
@@ -13,6 +14,7 @@ Metrics = Callable[[Tensor, Tensor], Mapping[str, Tensor | float]]  # likewise, 
 
 IGNORED = -100  # the label of a position that counts for nothing, such as a token that was not masked
 
+_TORCH_LOSS_FILES = (torch.nn.functional.__file__, torch.functional.__file__)
 _TAKEN = ("round", "worker", "examples", "lr")  # columns of the tables that metrics go into
 
 
@@ -42,16 +44,37 @@ def accuracies(logits: Tensor, labels: Tensor) -> dict[str, float]:
 
 
 def checked_loss(function: Loss | type[nn.Module]) -> Loss:
-    """A user's loss, with a clear error if it is not one number. A class such as `nn.MSELoss` is made first."""
+    """A user's loss, with a clear error if it does not fit the data. A class such as `nn.MSELoss` is made first."""
     call = function() if isinstance(function, type) else function
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        value = call(outputs, targets)
+        try:
+            value = call(outputs, targets)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if traceback.extract_tb(error.__traceback__)[-1].filename not in _TORCH_LOSS_FILES:
+                raise  # in the user's own code, which the traceback shows
+            raise misfit(error, outputs, targets) from None
         if not (isinstance(value, Tensor) and value.numel() == 1):
             raise ConfigError(f"must give the batch's mean as a tensor, not {_describe(value)}.", "loss")
         return value
 
     return loss
+
+
+def misfit(error: Exception, outputs: object, targets: Tensor) -> ConfigError:
+    """For when one of PyTorch's losses refuses a batch."""
+    shown = [
+        f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        for x in (outputs, targets)
+    ]
+    advice = (
+        " A loss such as BCEWithLogitsLoss needs targets that are stored as floats, in the outputs' shape."
+    )
+    return ConfigError(
+        f"cannot take outputs that are {shown[0]} with targets that are {shown[1]}: "
+        f"{str(error).rstrip('.')}.{advice * (not targets.is_floating_point())}",
+        "loss",
+    )
 
 
 def checked_metrics(function: Metrics, loss_name: str) -> Metrics:

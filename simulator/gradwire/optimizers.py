@@ -26,22 +26,18 @@ class Optimizer(Plugin, ABC):
     ) -> None:
         """Change `weights` in place, and leave `gradient` as it is. `state` starts empty and is kept."""
 
+    def default_lr(self) -> float | None:
+        """The learning rate for when none is given. None leaves it to the algorithm."""
+        return None
+
     @classmethod
     def build(cls, value: Any) -> Self:
         if isinstance(value, cls):
             return value
         name, arguments = split_name(value)
-        plugins = registry.installed("optimizer")
-        if registry.is_reference(name):
-            found = registry.load(name)
-            is_torch = isinstance(found, type) and issubclass(found, torch.optim.Optimizer)
-        elif is_torch := not registry.match(name, plugins):
-            known = registry.match(name, _torch_optimizers())
-            if not known:
-                choices = {*plugins, *_torch_optimizers()}
-                raise ConfigError(f'there is no optimizer "{name}". {suggest(name, choices)}', "name")
-            name = known
-        return cast(Self, TorchOptimizer(name, arguments)) if is_torch else super().build(value)
+        if not torch_class(name):
+            return super().build(value)
+        return cast(Self, TorchOptimizer(registry.match(name, _torch_optimizers()) or name, arguments))
 
     def given(self, **options: Any) -> Self:
         """With those of `options` that are set: how an algorithm passes on its `momentum` and the like."""
@@ -127,6 +123,12 @@ class TorchOptimizer(Optimizer):
             optimizer.state[tensor] = state.setdefault(name, optimizer.state[tensor])
         optimizer.step()
 
+    def default_lr(self) -> float:
+        lr = inspect.signature(self._class()).parameters.get("lr")
+        if lr is None or not isinstance(lr.default, int | float) or lr.default <= 0:
+            raise ConfigError(f"is missing, and {self.name} has no default for it.")
+        return float(lr.default)
+
     def table(self) -> dict[str, Any]:
         return super(Plugin, self).table()
 
@@ -134,6 +136,19 @@ class TorchOptimizer(Optimizer):
         return (
             registry.load(self.name) if registry.is_reference(self.name) else _torch_optimizers()[self.name]
         )
+
+
+def torch_class(name: str) -> type | None:
+    """The `torch.optim.Optimizer` that a name stands for, or None if it stands for a plugin."""
+    if registry.is_reference(name):
+        found = registry.load(name)
+        return found if isinstance(found, type) and issubclass(found, torch.optim.Optimizer) else None
+    plugins, classes = registry.installed("optimizer"), _torch_optimizers()
+    if registry.match(name, plugins):
+        return None
+    if known := registry.match(name, classes):
+        return classes[known]
+    raise ConfigError(f'there is no optimizer "{name}". {suggest(name, {*plugins, *classes})}', "name")
 
 
 def _torch_optimizers() -> dict[str, type]:

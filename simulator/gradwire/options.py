@@ -1,9 +1,10 @@
 """Frozen dataclasses whose fields are config keys: validated, read from tables and written back."""
 
 import dataclasses
+import inspect
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,8 @@ class Options:
     """A table of settings. Each field is checked against its annotation, and then `check` is called."""
 
     rest: ClassVar[str | None] = None  # a dictionary field that takes the keys that no other field has
+    # Sets of keys that say one thing in different ways. An override of one removes the others.
+    rival_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     def __post_init__(self) -> None:
         for key, hint in option_types(type(self)).items():
@@ -75,7 +78,10 @@ class Options:
         """The table that `build` turns into this. Keys that are unset are left out."""
         values = {key: getattr(self, key) for key in option_types(type(self))}
         rest = values.pop(self.rest) if self.rest else {}
-        return {key: _plain(value) for key, value in (values | rest).items() if value is not None}
+        for key, value in values.items():
+            if value is None and default_of(type(self), key) is not None:
+                values[key] = "none"  # left out, it would be read back as its default
+        return {key: plain(value) for key, value in (values | rest).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -107,10 +113,12 @@ class Plugin(Options):
             raise ConfigError(f'"{name}" is not a subclass of gradwire.{cls.__name__}.', "name")
         if missing := sorted(getattr(found, "__abstractmethods__", ())):
             raise ConfigError(f'"{name}" does not define {" or ".join(missing)}.', "name")
+        option_types(found)  # names an annotation that cannot be read
         for parent in found.__mro__:
-            annotations = vars(parent).get("__annotations__", {}).values()
-            options = [hint for hint in annotations if "ClassVar" not in str(hint)]
-            if options and issubclass(parent, Plugin) and "__dataclass_fields__" not in vars(parent):
+            undecorated = issubclass(parent, Plugin) and "__dataclass_fields__" not in vars(parent)
+            if undecorated and any(
+                "ClassVar" not in str(h) for h in inspect.get_annotations(parent).values()
+            ):
                 raise ConfigError(
                     f"{parent.__name__} has options, so it needs @dataclass(frozen=True).", "name"
                 )
@@ -146,9 +154,22 @@ def _with_default_name(cls: type[Options], key: str, value: Any) -> Any:
     """A table that names no plugin is for the field's default one."""
     if not isinstance(value, Mapping) or registry.match("name", value):
         return value
-    field = cls.__dataclass_fields__[key]
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    default = default_of(cls, key)
     return {"name": default.table()["name"], **value} if isinstance(default, Plugin) else value
+
+
+def default_of(cls: type[Options], key: str) -> Any:
+    """A key's default, or `dataclasses.MISSING`."""
+    field = cls.__dataclass_fields__[key]
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def parts(options: Options, key: str = "") -> Iterator[tuple[str, Options]]:
+    """These options and all within them, with their dotted keys. A feedback rule shares its inner rule's."""
+    yield key, options
+    for name in option_types(type(options)):
+        if isinstance(inner := getattr(options, name), Options):
+            yield from parts(inner, key if name == "inner" else f"{key}.{name}".lstrip("."))
 
 
 class FileText(str):
@@ -233,13 +254,14 @@ def _adapter(hint: Any) -> TypeAdapter[Any]:
     return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A key's value, as a table holds it."""
     if isinstance(value, Options):
         return value.table()
     if isinstance(value, Quantity | Path):
         return str(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: plain(item) for key, item in value.items() if item is not None}
     return registry.reference_to(value) if hasattr(value, "__qualname__") else value

@@ -193,8 +193,12 @@ class Algorithm(Plugin, ABC):
         return Footprint()
 
     def batches_per_round(self, batches: int) -> int:
-        """How many batches a worker trains on in a round, if its examples make `batches` of them."""
-        return 1
+        """How many batches a worker trains on in a round, if its examples make `batches` of them.
+
+        By default that is the algorithm's own `local_steps`, if it has one, and otherwise 1.
+        """
+        steps = getattr(self, "local_steps", None)
+        return steps if isinstance(steps, int) else 1
 
     def rounds_per_epoch(self, batches: int, settings: "Settings") -> float:
         """The rounds that train on as many examples as all the workers hold."""
@@ -240,15 +244,27 @@ class Schedule(Plugin, ABC):
     kinds: ClassVar[tuple[str, ...]] = ("schedule",)
 
     warmup: Natural = field(default=0, kw_only=True)
+    length: Count | None = field(
+        default=None, kw_only=True
+    )  # in rounds, with the warm-up. Default: the run's
 
     @abstractmethod
     def factor(self, step: int, length: int) -> float:
         """The factor for `step`, counted from 0, of the `length` rounds that follow the warm-up."""
 
     def __call__(self, sim: "Simulation") -> float:
-        """The factor for the current round. Each generation starts anew; an extended run stays at the last value."""
-        round = (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round
+        """The factor for the current round. Each generation starts anew."""
+        return self.in_round(
+            (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round, sim.horizon
+        )
+
+    def in_round(self, round: int, horizon: int) -> float:
+        """The factor for a round, from 1, in a run of `horizon` rounds. Past its length it stays at the last."""
         if round <= self.warmup:
             return round / self.warmup
-        length = max(sim.horizon - self.warmup, 1)
+        # A subclass may have a `length` of its own, which means something else.
+        stated = (
+            self.__dataclass_fields__["length"] is Schedule.__dataclass_fields__["length"] and self.length
+        )
+        length = max((stated or horizon) - self.warmup, 1)
         return self.factor(min(round - self.warmup, length) - 1, length)

@@ -88,15 +88,24 @@ def _import(name: str) -> ModuleType:
         raise
 
 
-@cache
+def module_name(path: Path) -> str:
+    """The name in `sys.modules` of a file that a reference has loaded."""
+    return _FILE_MODULE + hashlib.sha256(bytes(path)).hexdigest()[:12]
+
+
 def _import_file(path: Path) -> ModuleType:
+    if (name := module_name(path)) in sys.modules:
+        return sys.modules[name]
     if not path.is_file():
         raise ConfigError(f"there is no file {path}.")
-    name = _FILE_MODULE + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # last: it may import its neighbours, but they shadow nothing
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module

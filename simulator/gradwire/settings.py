@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Le
 
@@ -11,7 +11,7 @@ from gradwire.dispatcher import Precision
 from gradwire.downlink import Downlink
 from gradwire.errors import ConfigError
 from gradwire.evolution import Evolution
-from gradwire.options import Count, Natural, Options, Positive
+from gradwire.options import Count, Natural, Options, Positive, parts
 from gradwire.participation import Participation
 from gradwire.plugins import Aggregator, Algorithm, Attack, Footprint
 from gradwire.timing.compute import Compute
@@ -24,6 +24,8 @@ DEFAULT_ROUNDS = 100
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     """Who trains, with which algorithm, and on what modelled network. docs/config.md describes each key."""
+
+    rival_keys: ClassVar = (("rounds", "epochs"),)
 
     seed: Annotated[Natural, Le(2**63 - 1)] = 0
     workers: Annotated[Count, Le(100_000_000)] = 4
@@ -70,9 +72,9 @@ class Settings(Options):
 
     def footprint(self) -> Footprint:
         """The memory that the algorithm, the aggregators and any attack need for each worker."""
-        parts = [self.algorithm.footprint(), *(rule.footprint() for _, rule in _nested("", self.aggregator))]
-        parts += [self.attack.footprint() if self.attack else Footprint(), Footprint(held=self.diagnostics)]
-        return Footprint(*(sum(column) for column in zip(*map(dataclasses.astuple, parts), strict=True)))
+        needs = [self.algorithm.footprint(), *(rule.footprint() for _, rule in _nested("", self.aggregator))]
+        needs += [self.attack.footprint() if self.attack else Footprint(), Footprint(held=self.diagnostics)]
+        return Footprint(*(sum(column) for column in zip(*map(dataclasses.astuple, needs), strict=True)))
 
     def check(self) -> None:
         if self.rounds and self.epochs:
@@ -87,7 +89,7 @@ class Settings(Options):
             raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
         if self.personal and self.workers_at_once > 1:
             raise ConfigError('does not work with "personal". Leave it out.', "workers_at_once")
-        parts: list[
+        tables: list[
             tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
         ] = [
             ("algorithm", self.algorithm),
@@ -98,7 +100,7 @@ class Settings(Options):
             ("evolution", self.evolution),
             ("participation", self.participation),
         ]
-        for key, part in parts:
+        for key, part in tables:
             try:
                 if part:
                     part.check_with(self)
@@ -107,8 +109,5 @@ class Settings(Options):
 
 
 def _nested(key: str, aggregator: Aggregator) -> Iterator[tuple[str, Aggregator]]:
-    """An aggregator and those within it, with their keys. A feedback rule shares its inner rule's table."""
-    yield key, aggregator
-    for option in dataclasses.fields(aggregator):
-        if isinstance(inner := getattr(aggregator, option.name), Aggregator):
-            yield from _nested(key if option.name == "inner" else f"{key}.{option.name}", inner)
+    """An aggregator and those within it, with their keys."""
+    return ((own, part) for own, part in parts(aggregator, key) if isinstance(part, Aggregator))

@@ -20,10 +20,11 @@ from gradwire.errors import ConfigError, Diverged
 from gradwire.evaluation import Evaluator
 from gradwire.group import Group
 from gradwire.host import Host
+from gradwire.launcher import warn
 from gradwire.models import Model
 from gradwire.objective import Loss, Metrics
 from gradwire.optimizers import Optimizer
-from gradwire.options import convert
+from gradwire.options import convert, parts
 from gradwire.participation import turnout
 from gradwire.plugins import PerWorker
 from gradwire.probe import Traffic, probe
@@ -93,17 +94,23 @@ class Simulation:
         counts = [self._trainer.batches.in_epoch(int(worker)) for worker in spread(settings.workers, 10_000)]
         self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
         by_epochs = settings.epochs and max(math.ceil(round(settings.epochs * self.rounds_per_epoch, 6)), 1)
-        # The length of the schedules and of a generation. A run that is extended keeps its first.
+        # The length of a generation, and of a schedule that states none.
         self.horizon: int = settings.rounds or int(by_epochs or DEFAULT_ROUNDS)
         self.rounds = self.horizon * (settings.evolution.generations if settings.evolution else 1)
         self.in_step = settings.everyone_takes_part  # no worker has missed a round
+        for key, part in parts(settings):
+            if isinstance(warmup := getattr(part, "warmup", None), int) and warmup > self.horizon:
+                span = "a generation" if settings.evolution else "the run"
+                warn(
+                    f"{key}.warmup: lasts {warmup:,} rounds, and {span} only {self.horizon:,}, so it never ends."
+                )
 
         inputs, _ = self.dispatcher.data.train.batch(spread(len(data.train), 2))
         with tuned(device, settings.threads):
             self.profile = profile_model(self.model.module, self.model.layout, inputs)
             self._backbone = None if isinstance(model, Dispatcher) else Backbone.of(self, model)
         self.profile = self._backbone.profile if self._backbone else self.profile
-        self._clock = Clock(settings.network, settings.compute, settings.workers, settings.seed, self.profile)
+        self.clock = Clock(settings.network, settings.compute, settings.workers, settings.seed, self.profile)
         if settings.evolution:
             settings.evolution.check_model(self)
 
@@ -142,6 +149,7 @@ class Simulation:
             self._backbone.before_round()
         start = perf_counter()
         host.begin_round()
+        self._trainer.begin_round()
         self._server.course = course = Course()
         with tuned(host.device, self.settings.threads), borrowed_globals():
             begun = now()
@@ -156,7 +164,7 @@ class Simulation:
             statistics = self.model.buffers.read()[0].where(self._finite_buffers, 0.0)
             if not (is_finite(self.model.weights) and is_finite(statistics)):
                 raise Diverged(self.round, None)
-        rows = round_rows(self.round, accounts, course, self.in_step, self.aggregator.layerwise, self._clock)
+        rows = round_rows(self.round, accounts, course, self.in_step, self.aggregator.layerwise, self.clock)
         rows["train"]["seconds"] = [perf_counter() - start]
         self.timer.add("round", rows["train"]["seconds"][0])
         if evolution and self.round % self.horizon == 0:
@@ -173,7 +181,10 @@ class Simulation:
 
     def products(self) -> dict[str, object]:
         """What a finished run saves, by file name. Every process calls this."""
-        products = {"model.pt": self.dispatcher.state_dict(), **best.products(self.host.server_state)}
+        products = {
+            "model.pt": self.dispatcher.state_dict(),
+            **best.products(self.host.server_state, self.model.module),
+        }
         if self.settings.personal:
             products["personal.pt"] = self.personal_state()
         return products | (self.settings.evolution.products(self) if self.settings.evolution else {})
@@ -236,11 +247,16 @@ class Simulation:
 
     def planned_seconds(self, worker: int) -> float:
         """How long a worker that starts now takes to download, train and upload. It depends on no measurement."""
-        return self._clock.planned_seconds(self.round, worker, *self._work(worker), *self._traffic)
+        return self.clock.planned_seconds(self.round, worker, *self._work(worker), *self._traffic)
 
-    def gradients(self, group: Group, at: PerWorker[Tensor] | None = None) -> PerWorker[Tensor]:
-        """Each worker's gradient on its batch for this round: at the model's weights, or at its own."""
-        return self._trainer.gradients(group, lambda worker: self._start(worker, at))
+    def gradients(
+        self, group: Group, at: PerWorker[Tensor] | None = None, *, same_batch: bool = False
+    ) -> PerWorker[Tensor]:
+        """Each worker's gradient on its next batch: at the model's weights, or at its own.
+
+        With `same_batch` it is on the batch of the round's last call, with the same augmentation and dropout.
+        """
+        return self._trainer.gradients(group, lambda worker: self._start(worker, at), same_batch)
 
     def local_updates(
         self,
@@ -251,12 +267,14 @@ class Simulation:
         state: PerWorker[dict[str, Any]] | None = None,
         correction: Correction | None = None,
         at: PerWorker[Tensor] | None = None,
+        same_batch: bool = False,
     ) -> PerWorker[Tensor]:
         """Each worker's starting weights, minus its weights after `local_steps(worker)` steps.
 
         The optimizer is plain SGD unless given, and starts afresh unless `state` keeps its state.
+        With `same_batch`, the steps start on the batch that the round's last call started on.
         """
-        self._trainer.open(group)
+        spans = self._trainer.open(group, None, same_batch)
         charged = not self.settings.algorithm.decentralised
         if charged and self.model.buffers:
             nbytes = wire.nbytes(self.model.buffers.read())
@@ -265,7 +283,7 @@ class Simulation:
             worker,
             group.weight(worker),
             self._start(worker, at),
-            steps=self.local_steps,
+            spans=spans,
             lr=lr,
             optimizer=optimizer,
             state=state(worker) if state else {},
@@ -275,7 +293,7 @@ class Simulation:
 
     def local_steps(self, worker: int) -> int:
         """The batches that a worker trains on in a round: what the algorithm's `batches_per_round` says."""
-        return self.settings.algorithm.batches_per_round(self._trainer.batches.in_epoch(worker))
+        return self._trainer.batches.in_stretch(worker)
 
     def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
         """The run's aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""

@@ -4,14 +4,14 @@ The rounding and dropout's stream depend on which workers share a step, and so o
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from gradwire.batches import Batches
+from gradwire.batches import Batches, Spans
 from gradwire.data.examples import Batch
 from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
@@ -48,14 +48,14 @@ class Together:
         self._ready: dict[int, Outcome] = {}
         self._task: object = None
 
-    def take(self, worker: int, steps: Callable[[int], int], lr: float | None) -> Outcome:
+    def take(self, worker: int, spans: Spans, lr: float | None) -> Outcome:
         """The running worker's steps of plain SGD or, with no `lr`, its gradient. It is charged its share."""
-        timer, task = self._host.timer, (lr, self._dispatcher.flat.weights._version)
+        timer, task = self._host.timer, (lr, self._dispatcher.flat.weights._version, spans)
         if task != self._task:
             self._ready, self._task = {}, task
         if worker not in self._ready:
             start, before = now(), timer.seconds["simulate"]
-            outcomes = self._ahead(worker, steps, lr)
+            outcomes = self._ahead(worker, spans, lr)
             seconds = now() - start
             timer.seconds["simulate"] = before + seconds
             for outcome in outcomes.values():
@@ -67,21 +67,24 @@ class Together:
         add_passes(timer, outcome.seconds)
         return outcome
 
-    def _ahead(self, first: int, steps: Callable[[int], int], lr: float | None) -> dict[int, Outcome]:
+    def _ahead(self, first: int, spans: Spans, lr: float | None) -> dict[int, Outcome]:
         """`first`, and those of the next few whose batches have the same sizes."""
         place = self._places.get(first, len(self._workers))  # it has none if it is of an earlier group
-        coming = [first, *(w for w in self._workers[place + 1 : place + self._most] if w not in self._ready)]
-        parts = {worker: list(self._batches.indices(worker, steps(worker))) for worker in coming}
+        following = self._workers[place + 1 : place + self._most]
+        coming = [first, *(w for w in following if w in spans and w not in self._ready)]
+        parts = {worker: list(self._batches.indices(worker, spans[worker])) for worker in coming}
         sizes = list(map(len, parts[first]))
         alike = [worker for worker in coming if list(map(len, parts[worker])) == sizes]
         batches: Iterable[Batch]
         if len(alike) * sum(sizes) * math.prod(self._dispatcher.data.input_shape) <= _MOST_ENTRIES:
-            x, y = self._stacked([self._batches.joined(worker, parts[worker]) for worker in alike])
+            x, y = self._stacked(
+                [self._batches.joined(worker, spans[worker], parts[worker]) for worker in alike]
+            )
             batches = zip(x.split(sizes, 1), y.split(sizes, 1), strict=True)
         else:
-            streams = [self._batches.each(worker, parts[worker]) for worker in alike]
+            streams = [self._batches.each(worker, spans[worker], parts[worker]) for worker in alike]
             batches = map(self._stacked, zip(*streams, strict=True))
-        self._dispatcher.rekey("dropout", self._host.round, first)
+        self._batches.key_dropout(first, spans[first])
         return dict(zip(alike, self._train(batches, len(alike), lr), strict=True))
 
     def _stacked(self, batches: Sequence[Batch]) -> Batch:

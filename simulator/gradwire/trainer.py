@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import sync_batchnorm
-from gradwire.batches import Batches
+from gradwire.batches import Batches, Spans
 from gradwire.buffer_mean import BufferMean
 from gradwire.data import Shards
 from gradwire.dispatcher import Dispatcher
@@ -55,8 +55,13 @@ class Trainer:
             self._personal = Local(host, "personal", lambda: [vector.clone() for vector in self._initial])
             host.stateful = True
 
-    def open(self, group: Group) -> None:
-        """Workers are about to train. Every process calls this, whether it hosts any or not."""
+    def begin_round(self) -> None:
+        """Drop what an earlier round has left, even if an exception ended it."""
+        self._buffers = None
+        self.batches.begin_round()
+
+    def open(self, group: Group, count: int | None, same_batches: bool) -> Spans:
+        """Workers are about to train on `count` batches, or on their stretch. Every process calls this."""
         self._server_version = -1  # the version misses changes made through the module's parameters
         if self._perceptron and is_hooked(self._model.module):
             self._perceptron = None
@@ -64,6 +69,8 @@ class Trainer:
             self._together.expect(self._host.place(dict.fromkeys(group.ids, 1)))
         if self._model.buffers and not self._buffers:
             self._buffers = BufferMean(self._model.buffers, self._host)
+        with self._host.ledger.simulating():
+            return self.batches.reserve(group.ids, count, same_batches)
 
     def close(self, skipped: bool) -> None:
         """The round is over: average the workers' buffers."""
@@ -71,14 +78,14 @@ class Trainer:
         if buffers and not skipped:
             buffers.finish()
 
-    def gradients(self, group: Group, at: PerWorker[Tensor | None]) -> PerWorker[Tensor]:
+    def gradients(self, group: Group, at: PerWorker[Tensor | None], same_batch: bool) -> PerWorker[Tensor]:
         """Each worker's gradient, at its own weights or else at the model's."""
-        self.open(group)
+        spans = self.open(group, 1, same_batch)
 
         def gradient(worker: int) -> Tensor:
             if self._sync:
                 self._sync.weight = group.weight(worker)
-            return self._gradient(worker, group.weight(worker), at(worker))
+            return self._gradient(worker, group.weight(worker), at(worker), spans)
 
         if not self._sync:
             return gradient
@@ -86,12 +93,12 @@ class Trainer:
         sync_batchnorm.check_processes(len(group.ids), self._host.transport.size)
         return group.run(gradient)
 
-    def _gradient(self, worker: int, weight: int, at: Tensor | None) -> Tensor:
-        """The gradient of the worker's next batch."""
+    def _gradient(self, worker: int, weight: int, at: Tensor | None, spans: Spans) -> Tensor:
+        """The gradient of the worker's one batch."""
         if self._together and at is None:
-            return self._adopt(worker, weight, self._together.take(worker, lambda _: 1, None), charged=False)
+            return self._adopt(worker, weight, self._together.take(worker, spans, None), charged=False)
         with self._lent(worker, weight, at, moves=False, charged=False):
-            for batch in self.batches.draw(worker, 1):
+            for batch in self.batches.draw(worker, spans[worker]):
                 self._log(worker, len(batch[1]), self._dispatcher.batch_loss_with_gradients(batch)[2])
         return self._finite(worker, self._model.gradient)
 
@@ -101,7 +108,7 @@ class Trainer:
         weight: int,
         at: Tensor | None,
         *,
-        steps: PerWorker[int],
+        spans: Spans,
         lr: float,
         optimizer: Optimizer | None,
         state: dict[str, Any],
@@ -111,15 +118,15 @@ class Trainer:
         """The worker's weights before some steps, minus its weights after them."""
         model, trainable, optimizer = self._model, self._model.trainable, optimizer or self._plain
         fused = optimizer == self._plain and not correction
-        count = steps(worker)
-        if fused and self._together and at is None and count:
-            return self._adopt(worker, weight, self._together.take(worker, steps, lr), charged)
-        if fused and self._perceptron and self._is_ordinary(worker, at, count):
+        span = spans[worker]
+        if fused and self._together and at is None and span:
+            return self._adopt(worker, weight, self._together.take(worker, spans, lr), charged)
+        if fused and self._perceptron and self._is_ordinary(worker, at, len(span)):
             return self._compiled_update(
-                self._perceptron, worker, model.weights if at is None else at, count, lr
+                self._perceptron, worker, model.weights if at is None else at, span, lr
             )
         with self._lent(worker, weight, at, moves=True, charged=charged):
-            for batch in self.batches.draw(worker, count):
+            for batch in self.batches.draw(worker, span):
                 if fused:
                     self._log(worker, len(batch[1]), self._dispatcher.batch_step(batch, lr)[1])
                     continue
@@ -138,12 +145,15 @@ class Trainer:
         if self._personal is None:
             yield
             return
-        with self._timer("simulate"):
-            self._model.write_personal(self._personal[worker])
-        yield
-        with self._timer("simulate"):
-            self._personal[worker] = self._model.read_personal()
-            self._model.write_personal(self._initial)
+        try:
+            with self._timer("simulate"):
+                self._model.write_personal(self._personal[worker])
+            yield
+            with self._timer("simulate"):
+                self._personal[worker] = self._model.read_personal()
+        finally:
+            with self._timer("simulate"):
+                self._model.write_personal(self._initial)
 
     @cached_property
     def _server(self) -> Tensor:
@@ -159,19 +169,24 @@ class Trainer:
         self, worker: int, weight: int, at: Tensor | None, moves: bool, charged: bool
     ) -> Iterator[None]:
         weights, moves = self._model.weights, moves or at is not None
-        if moves:
+        if moves and weights._version != self._server_version:
             with self._timer("simulate"):
-                if weights._version != self._server_version:
-                    self._server.copy_(weights)
-                if at is not None:
+                self._server.copy_(weights)
+        try:
+            if at is not None:
+                with self._timer("simulate"):
                     weights.copy_(at)
-        with self.personalised(worker):
-            yield
-        with self._timer("simulate"):
-            if moves:
-                self._server_version = weights.copy_(self._server)._version
+            with self.personalised(worker):
+                yield
             if self._buffers:
-                self._buffers.take(worker, weight, charged)
+                with self._timer("simulate"):
+                    self._buffers.add(worker, weight, charged)
+        finally:
+            with self._timer("simulate"):
+                if moves:
+                    self._server_version = weights.copy_(self._server)._version
+                if self._buffers:
+                    self._model.buffers.write(self._buffers.start)
 
     def _adopt(self, worker: int, weight: int, outcome: Outcome, charged: bool) -> Tensor:
         """Take what was computed ahead as the worker's own work."""
@@ -192,14 +207,14 @@ class Trainer:
         )
 
     def _compiled_update(
-        self, perceptron: Perceptron, worker: int, start: Tensor, steps: int, lr: float
+        self, perceptron: Perceptron, worker: int, start: Tensor, span: range, lr: float
     ) -> Tensor:
         """`local_update` in one call, on the same batches."""
-        parts, timer = list(self.batches.indices(worker, steps)), self._timer
+        parts, timer = list(self.batches.indices(worker, span)), self._timer
         sizes = list(map(len, parts))
         self.batches.charge(worker, sizes)
         with timer("batch.data"):
-            inputs, labels = self.batches.joined(worker, parts)
+            inputs, labels = self.batches.joined(worker, span, parts)
         begun = now()
         sums = perceptron.train(start, self._update, inputs, labels, sizes, lr)
         add_passes(timer, now() - begun)

@@ -1,11 +1,12 @@
 """Deep Gradient Compression (Lin et al., 2018), with plain momentum and an exact top-k.
 
 It has all four of the paper's parts: momentum correction, local clipping, momentum factor masking and
-warm-up. Indices take 4 bytes, where the paper sends 2-byte run lengths.
+warm-up. Indices take 4 bytes, where the paper sends 2-byte run lengths. Two details come from the authors' code
+(synxlin/deep-gradient-compression): 1-D tensors travel dense, and weight decay has a momentum of its own.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +23,10 @@ from gradwire import (
     Group,
     Layout,
     Natural,
+    Optimizer,
     Payload,
     PerWorker,
+    PlainSGD,
     Positive,
     Settings,
     kernels,
@@ -43,7 +46,7 @@ class DGC(Aggregator):
     momentum: BelowOne = 0.9  # in place of the algorithm's
     clip: Positive | None = None  # the largest norm of one worker's gradient
     warmup: Natural = 0  # rounds, in four equal stages that send a quarter as much each
-    per_layer: bool = True
+    per_layer: bool = True  # otherwise the gradient is one vector, and nothing travels dense
 
     @property
     def layerwise(self) -> bool:
@@ -73,27 +76,67 @@ class DGC(Aggregator):
         before = group.state.setdefault("before", group.round - 1)  # the warm-up restarts when the state does
         topk = TopK(ratio=self._ratio(group.round - before))
         codec = Codec(topk, group, layout)
-        sizes = layout.sizes if self.per_layer else [layout.size]
+        sparse, dense = self._places(layout)
+        unsent_dense: dict[int, Tensor] = {}
 
         def send(worker: int) -> Payload:
             gradient = clipped(update(worker), self.clip) if self.clip else update(worker)
             u = velocity[worker].mul_(self.momentum).add_(gradient)
             v = residual[worker].add_(u)
-            layers = zip(v.split(sizes), accumulate(sizes, initial=0), strict=False)
-            indices = torch.cat([start + kernels.top_indices(x, topk.count(len(x))) for x, start in layers])
-            payload = indices.int(), v[indices]
-            u[indices] = v[indices] = 0
+            chosen = [
+                start + kernels.top_indices(v[start:end], topk.count(end - start)) for start, end in sparse
+            ]
+            indices = torch.cat([dense[:0], *chosen])
+            payload, unsent_dense[worker] = (indices.int(), v[indices]), v[dense]
+            u[indices] = v[indices] = v[dense] = 0
             log_residual(group, v)
             if echo:
-                echo(worker, codec(worker, payload))
+                echo(worker, codec(worker, payload).index_copy_(0, dense, unsent_dense[worker]))
             return payload
 
-        return group.mean(send, codec)
+        mean = group.mean(send, codec)
+        return mean.index_copy_(0, dense, group.mean(unsent_dense.pop)) if len(dense) else mean
+
+    def server_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """What steps along this aggregator's results in place of the algorithm's `optimizer`."""
+        if isinstance(optimizer, PlainSGD) and optimizer.weight_decay and self.momentum:
+            return _DecayWithMomentum(self.momentum, optimizer.weight_decay)
+        return optimizer
+
+    def _places(self, layout: Layout) -> tuple[list[tuple[int, int]], Tensor]:
+        """The start and end of each part that is sparsified, and the indices of the entries that travel dense."""
+        nothing = torch.arange(0, device=layout.device)
+        if not self.per_layer or layout == Layout.flat(layout.size, layout.device):
+            return [(0, layout.size)], nothing
+        sparse, dense, start = [], [nothing], 0
+        for shape, size in zip(layout.shapes, layout.sizes, strict=True):
+            if len(shape) > 1:
+                sparse.append((start, start + size))
+            else:
+                dense.append(torch.arange(start, start + size, device=layout.device))
+            start += size
+        return sparse, torch.cat(dense)
 
     def _ratio(self, round: int) -> float:
         if round > self.warmup:
             return self.ratio
         return max(WARMUP_RATIOS[(round - 1) * len(WARMUP_RATIOS) // self.warmup], self.ratio)
+
+
+@dataclass(frozen=True)
+class _DecayWithMomentum(Optimizer):
+    """The workers have applied momentum to the gradient. This applies it to the decay, as momentum SGD would."""
+
+    momentum: float
+    weight_decay: float
+
+    def step(
+        self, weights: Tensor, gradient: Tensor, lr: float, state: dict[str, Any], layout: Layout
+    ) -> None:
+        if not state:
+            state["decay"] = torch.zeros_like(weights)
+        decay = state["decay"].mul_(self.momentum).add_(weights, alpha=self.weight_decay)
+        weights.add_(decay + gradient, alpha=-lr)
 
 
 def _has_momentum(table: dict[str, object]) -> bool:

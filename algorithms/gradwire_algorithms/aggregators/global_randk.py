@@ -5,6 +5,7 @@ worker, where the paper's code leaves each worker its own.
 """
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -31,6 +32,8 @@ DEFAULT_K = 10_000  # the paper's
 @dataclass(frozen=True)
 class GlobalRandK(Aggregator):
     """All-reduce the same random entries of each update: `k` of them (default 10,000), or a `ratio`."""
+
+    rival_keys: ClassVar = (("k", "ratio"),)
 
     k: Count | None = None
     ratio: Fraction | None = None

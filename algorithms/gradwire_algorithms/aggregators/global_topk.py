@@ -7,7 +7,7 @@ with a bit for each entry, which tells a branch whether its part of that entry a
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ Pairs = Mapping[int, int]  # one level of the tree: parent -> child
 @dataclass(frozen=True)
 class GlobalTopK(Aggregator):
     """Agree on `k` large entries of the mean, or the share `ratio` (default 0.01), in 2 log₂ W steps."""
+
+    rival_keys: ClassVar = (("k", "ratio"),)
 
     k: Count | None = None
     ratio: Fraction | None = None

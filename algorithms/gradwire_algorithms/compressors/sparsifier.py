@@ -7,6 +7,7 @@ import fractions
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor
@@ -58,6 +59,8 @@ class Sparsifier(Compressor):
 @dataclass(frozen=True)
 class KSparsifier(Sparsifier):
     """Keeps a set number of entries: `k`, or the share `ratio` of them."""
+
+    rival_keys: ClassVar = (("k", "ratio"),)
 
     k: Count | None = None
     ratio: Fraction | None = None

@@ -20,17 +20,31 @@ from gradwire import (
 from gradwire_algorithms.training.schedules import Constant
 
 
+class UsualRate(float):
+    """The default of a key `lr` or `X_lr`. It gives way to that of `optimizer` or `X_optimizer`, if that has one."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Descent(Algorithm):
     """These options are for whoever steps along the batches' gradients: the server in `sgd`, else the workers."""
 
-    lr: Positive = 0.1
+    lr: Positive = UsualRate(0.1)
     scale_lr: bool | Literal["sqrt"] = False  # by the workers of a round (Goyal et al., 2017), or their root
     momentum: BelowOne = 0.0
     nesterov: bool = False
     weight_decay: NonNegative | None = None  # default: the optimizer's own
     optimizer: Optimizer = field(default_factory=PlainSGD)
     schedule: Schedule = field(default_factory=Constant)
+
+    def __post_init__(self) -> None:
+        unset = [key for key, value in vars(self).items() if isinstance(value, UsualRate)]
+        super().__post_init__()
+        for key in unset:
+            optimizer: Optimizer = getattr(self, key.removesuffix("lr") + "optimizer")
+            try:
+                object.__setattr__(self, key, optimizer.default_lr() or float(getattr(self, key)))
+            except ConfigError as error:
+                raise error.within(key) from None
 
     def check(self) -> None:
         _ = self.whole_optimizer

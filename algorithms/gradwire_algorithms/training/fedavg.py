@@ -6,6 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from gradwire import BelowOne, ConfigError, Correction, Optimizer, PlainSGD, Positive, Schedule, Simulation
+from gradwire_algorithms.training.descent import UsualRate
 from gradwire_algorithms.training.local import LocalTraining
 from gradwire_algorithms.training.schedules import Constant
 
@@ -15,7 +16,7 @@ class FedAvg(LocalTraining):
     """Workers take local steps, and the server treats their mean change as a gradient."""
 
     weighted: bool = True  # by the workers' numbers of examples
-    server_lr: Positive = 1.0
+    server_lr: Positive = UsualRate(1.0)
     server_momentum: BelowOne = 0.0
     server_nesterov: bool = False
     server_optimizer: Optimizer = field(default_factory=PlainSGD)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import BelowOne, Layout, Optimizer, Positive
+from gradwire_algorithms.training.descent import UsualRate
 from gradwire_algorithms.training.fedavg import FedAvg
 
 
@@ -20,6 +21,9 @@ class ServerAdam(Optimizer):
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.99
     tau: Positive = 1e-3
+
+    def default_lr(self) -> float:
+        return 0.01
 
     def step(
         self, weights: Tensor, gradient: Tensor, lr: float, state: dict[str, Any], layout: Layout
@@ -47,7 +51,7 @@ class ServerYogi(ServerAdam):
 class FedAdam(FedAvg):
     """FedAvg with Adam on the server. `server_optimizer` takes `beta1`, `beta2` and `tau`."""
 
-    server_lr: Positive = 0.01
+    server_lr: Positive = UsualRate(0.01)
     server_optimizer: Optimizer = field(default_factory=ServerAdam)
 
 

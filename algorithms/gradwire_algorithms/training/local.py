@@ -14,6 +14,7 @@ class LocalTraining(Descent):
     """Workers train on their own for a while. Options without the prefix `server_` are the workers'."""
 
     sends: ClassVar[Literal["gradients", "steps"]] = "steps"
+    rival_keys: ClassVar = (("local_steps", "local_epochs"),)
     default_steps: ClassVar[int | None] = None  # if neither length is given; None is one epoch
 
     local_steps: Count | None = None

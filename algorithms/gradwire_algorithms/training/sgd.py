@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradwire import BelowOne, Footprint, Group, PerWorker, Simulation
+from gradwire_algorithms.aggregators.dgc import DGC
 from gradwire_algorithms.training.descent import Descent
 
 
@@ -25,8 +26,10 @@ class SGD(Descent):
         if self.worker_momentum:
             gradient = self._smoothed(sim, group, gradient)
         mean = sim.aggregate(group, gradient)
-        state = sim.state.setdefault("optimizer", {})
-        self.whole_optimizer.step(sim.model.weights, mean, lr, state, sim.model.layout)
+        optimizer, state = self.whole_optimizer, sim.state.setdefault("optimizer", {})
+        if isinstance(sim.aggregator, DGC):
+            optimizer = sim.aggregator.server_optimizer(optimizer)
+        optimizer.step(sim.model.weights, mean, lr, state, sim.model.layout)
 
     def _smoothed(self, sim: Simulation, group: Group, gradient: PerWorker[Tensor]) -> PerWorker[Tensor]:
         momentum = group.local("momentum", sim.model.layout.zeros)

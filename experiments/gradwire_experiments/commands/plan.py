@@ -53,7 +53,6 @@ def plan(
     The stages are cut and placed so that the slowest is as fast as it can be.
     """
     from gradwire.options import convert
-    from gradwire_experiments import overrides
     from gradwire_experiments.planning import display, documents, planner, profiles
 
     choices: dict[str, Any] = {
@@ -84,6 +83,8 @@ def plan(
                 raise ConfigError(f"needs a model, but {source} is a profile of one fixed micro-batch.", flag)
         graph = profiles.read_profile(Path(os.path.expanduser(source)))
     else:
+        from gradwire_experiments import overrides  # it imports torch, which a profile does without
+
         per_replica = stages or len(hardware.devices) // replicas
         microbatches = microbatches or planner.usual_microbatches(per_replica, batch_size)
         if batch_size and batch_size % microbatches:

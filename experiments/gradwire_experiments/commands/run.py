@@ -44,6 +44,7 @@ def run(
 
     Under mpirun or torchrun it uses their processes. The results are the same on any number of them.
     """
+    from gradwire.storage.log import read_log
     from gradwire_experiments import config_files, summary
 
     changes = list(overrides or ())
@@ -64,11 +65,11 @@ def run(
                 print(json.dumps(dataclasses.asdict(needs), indent=2) if as_json else needs.text())
             needs.check()
             return
-        log = runner.run(config, changes, out=out, procs=procs or "auto", progress=not quiet)
+        folder = runner.train(config, changes, out, procs or "auto", not quiet)
     except KeyboardInterrupt:
         raise Interrupted(
             "interrupted. The same command with the same --out continues from the last checkpoint."
         ) from None
     if first:
-        facts = summary.summarise(log)
+        facts = summary.summarise(read_log(folder, summary.TABLES))
         print(json.dumps(facts, indent=2) if as_json else summary.text(facts))

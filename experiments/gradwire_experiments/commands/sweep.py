@@ -83,5 +83,5 @@ def sweep(
             if dry_run or each.status != "finished" or each.message:
                 detail = each.message if each.status != "diverged" else each.message.removeprefix("diverged ")
                 print(printable(f"  {each.status:<11} {each.folder.name}  {detail}".rstrip()))
-    if not dry_run and any(each.status == "failed" for each in outcomes):
+    if not dry_run and any(each.status in ("failed", "stale") for each in outcomes):
         raise Exit(exits.FAILED)

@@ -20,6 +20,7 @@ TABLES = (
     "best",
     "clients",
     "labels",
+    "workers",
     "timers",
     "collectives",
     "messages",
@@ -51,6 +52,7 @@ def load_runs(*folders: Path | str, table: str = "eval") -> pd.DataFrame:
             columns |= {f"total_{name}": values for name, values in totals.items()}
         parts.append(pd.DataFrame(columns))
 
+    results.complete(runs)
     filled = [part for part in parts if len(part)]
     values = pd.concat(filled, ignore_index=True) if filled else pd.DataFrame()
     method = {id(run): label for label, _, members in grouped(runs, LEARNING_RATES) for run in members}

@@ -5,21 +5,21 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gradwire_experiments import labels
 from gradwire_experiments.finding import STATUSES
 from gradwire_experiments.metric import Metric
 from gradwire_experiments.report.results import LOSSES, Run
+from gradwire_experiments.report.versions import versions
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without
 _STRENGTHS += ["evolution.split_rate"]
-# These change neither what is trained nor how it is scored. What `data.path` holds is told by its fingerprint.
+# These change neither what is trained nor how it is scored. What `data.path` holds is told by its digest.
 _INCIDENTAL = (
     *("seed", "transport", "timeout", "checkpoint_every", "eval_every", "eval_clients", "diagnostics"),
-    *("device", "threads", "state_memory", "data.path"),
+    *("device", "threads", "state_memory", "allow_changed_files", "data.path"),
 )
 
 
@@ -94,7 +94,7 @@ def grouped(runs: Sequence[Run], tuned: Sequence[str]) -> list[tuple[str, dict[s
     groups = [
         (_without(members[0].config, (*_INCIDENTAL, *tuned)) | marks, own)
         for members in alike.values()
-        for marks, own in _versions(members)
+        for marks, own in versions(members)
     ]
     names = labels.labels([config for config, _ in groups], always=_STRENGTHS)
     return [(name, *group) for name, group in zip(names, groups, strict=True)]
@@ -122,7 +122,8 @@ def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str
     Without that rule, a rate at which only the lucky seeds survive would win.
     """
     column = f"validation_{metric.name}"
-    column = column if any(each.scores(column) for each in candidates) else metric.name
+    validated = [column in run.tested for each in candidates for run in each.finished if run.tested]
+    column = column if validated and all(validated) else metric.name
     scored = [each for each in candidates if each.scores(column)]
     if not scored:
         return min(candidates, key=lambda each: (each.share("diverged"), -_progress(each))), None
@@ -147,35 +148,6 @@ def _progress(candidate: Candidate) -> float:
 
 def _by_value(candidate: Candidate) -> list[tuple[float, str]]:
     return [(v, "") if type(v) in (int, float) else (0, str(v)) for v in candidate.values.values()]
-
-
-def _versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
-    """Runs of one config are still not one method if their data, plugin files or schedules' lengths differ."""
-    groups: dict[str, tuple[dict[str, Any], list[Run]]] = {}
-    for run in runs:
-        if run.environment:
-            marks = {
-                "dataset": run.environment.get("data"),
-                "code": "+".join(digest[:6] for digest in run.environment.get("files", {}).values()),
-                "horizon": run.horizon if _scheduled(run.config) else None,
-            }
-            groups.setdefault(json.dumps(marks), (marks, []))[1].append(run)
-    if len(groups) < 2:
-        return [({}, runs)]
-    found = list(groups.values())
-    files = [Path(own[0].config["data"].get("path", "")).name for _, own in found]
-    named = all(files) and len(set(files)) == len({marks["dataset"] for marks, _ in found})
-    for (marks, _), file in zip(found, files, strict=True):
-        marks["dataset"] = file if named else str(marks["dataset"])[:6]
-    for run in runs:
-        if not run.environment:
-            fitting = [own for _, own in found if own[0].config["data"] == run.config["data"]]
-            (fitting or [found[-1][1]])[-1].append(run)
-    return found
-
-
-def _scheduled(config: Mapping[str, Any]) -> bool:
-    return any(key.endswith("schedule.name") and name != "constant" for key, name in labels.flatten(config))
 
 
 def _without(table: Mapping[str, Any], keys: Sequence[str], prefix: str = "") -> dict[str, Any]:

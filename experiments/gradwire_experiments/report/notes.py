@@ -7,6 +7,7 @@ from gradwire_experiments import labels
 from gradwire_experiments.labels import short, shown, some
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import LEARNING_RATES, tally
+from gradwire_experiments.report.versions import MARKS, datasets
 
 # These make a method; the rest is the setting.
 _OWN_TABLES = ("algorithm", "aggregator", "downlink", "evolution")
@@ -68,6 +69,8 @@ def _runs(comparison: Comparison) -> Iterable[str]:
         )
     if unreadable := [run.name for run in comparison.runs if not run.config]:
         yield f"Cannot be read: {some(unreadable)}."
+    if apart := [method.label for method in comparison.methods if "code" in method.config]:
+        yield f"Shown apart, since their data or code differs though their configs agree: {some(apart)}."
     if comparison.repeats:
         yield f"Left out, as repeats of another run's config and seed: {some(r.name for r in comparison.repeats)}."
 
@@ -83,12 +86,12 @@ def _settings(comparison: Comparison) -> Iterable[str]:
     uneven = [
         key
         for key in keys
-        if key not in ("dataset", "code", "horizon")
+        if key not in MARKS
         and len({frozenset(json.dumps(table.get(key)) for table in own) for own in flat}) > 1
     ]
     if uneven:
         yield f"The methods were not run alike: they differ in {some(uneven).replace(';', ',')}."
-    elif len({run.environment["data"] for run in comparison.runs if run.environment}) > 1:
+    elif len(set(datasets([run for run in comparison.runs if run.environment]))) > 1:
         yield "The runs did not all have the same data."
 
 

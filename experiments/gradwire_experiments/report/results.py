@@ -1,5 +1,6 @@
 """What a report keeps of each run: its evaluations, with the traffic and time up to each, and its totals."""
 
+import json
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from gradwire.storage.table import Columns
 from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.finding import Found, find
+from gradwire_experiments.stored_configs import Defaults, completed, merged
 from gradwire_experiments.timing.logged import Setup
 from gradwire_experiments.timing.retiming import retimed
 
@@ -39,8 +41,10 @@ class Run:
     status: str
     message: str
     config: dict[str, Any]
+    defaults: Defaults = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
-    horizon: int | None = None  # the length of its schedule, if it was extended beyond that
+    corrections: str = ""  # those that bear on it and that it was trained with
+    horizon: int | None = None  # the length of its schedule, if the first release extended it beyond that
     slow_start: bool = False  # its first round was slow enough to distort its modelled time
     totals: dict[str, float] = field(default_factory=dict)  # `round`, `COSTS` and `dense_bytes`
     tested: Columns = field(default_factory=dict)
@@ -62,8 +66,23 @@ def read(
     folders: Iterable[Path | str], timing: Timing = AS_LOGGED, only: Container[Path] | None = None
 ) -> list[Run]:
     """The runs in and below these folders, or `only` some of them."""
-    tables = ("train", "eval", "generations", *(("collectives", "messages") if timing.keys else ()))
-    return [reduced(found, timing) for found in find(folders, tables) if only is None or found.folder in only]
+    tables = (
+        "train",
+        "eval",
+        "generations",
+        *(("collectives", "messages", "workers") if timing.keys else ()),
+    )
+    return complete(
+        [reduced(found, timing) for found in find(folders, tables) if only is None or found.folder in only]
+    )
+
+
+def complete(runs: list[Run]) -> list[Run]:
+    """Give each run's config the keys that were added after it, as far as the others know them."""
+    defaults = merged(run.defaults for run in runs)
+    for run in runs:
+        run.config, run.defaults = completed(run.config, defaults), defaults
+    return runs
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:
@@ -74,13 +93,17 @@ def running_totals(train: Columns, rounds: Any) -> Columns:
 
 def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     """A run without its row for each round, so that thousands fit in memory."""
-    run, log = Run(found.folder, found.name, found.status, found.message, found.config), found.log
+    run, log = (
+        Run(found.folder, found.name, found.status, found.message, found.config, found.defaults),
+        found.log,
+    )
     if timing.keys and run.config:
         setup = Setup.of(run.config).changed(timing.keys)
         run.config = run.config | {"network": setup.network.table(), "compute": setup.compute.table()}
     if log is None:
         return run
     run.environment = log.environment
+    run.corrections = "+".join(json.loads(log.attributes.get("corrections", "[]")))
     run.generations = log.tables.get("generations", {})
     if log.attributes["horizon"] != log.attributes["rounds"] and "evolution" not in run.config:
         run.horizon = log.attributes["horizon"]

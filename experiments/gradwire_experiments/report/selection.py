@@ -11,12 +11,15 @@ from gradwire_experiments.finding import find
 from gradwire_experiments.labels import short, shown, some
 from gradwire_experiments.report.methods import LEARNING_RATES
 from gradwire_experiments.report.results import Run
+from gradwire_experiments.stored_configs import completed, merged
 
 
 def selected(folders: Sequence[Path], conditions: Sequence[str]) -> set[Path]:
     """The runs whose own configs meet every `KEY=VALUE`. Of several values for one key, any will do."""
     wanted: dict[str, list[str]] = {}
-    tables = {found.folder: dict(labels.flatten(found.config)) for found in find(folders, ())}
+    runs = list(find(folders, ()))
+    defaults = merged(run.defaults for run in runs)
+    tables = {run.folder: dict(labels.flatten(completed(run.config, defaults))) for run in runs}
     flat = list(tables.values())
     for condition in conditions:
         key, equals, value = (part.strip() for part in condition.partition("="))

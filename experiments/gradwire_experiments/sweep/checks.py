@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from gradwire.data import Data
 from gradwire.errors import GradwireError
-from gradwire.storage.log import has_log, read_log
+from gradwire.simulation import Simulation
+from gradwire.storage.log import Log, has_log, read_log
 from gradwire.transport import Transport
-from gradwire_experiments import environment, estimate, forking, job, limits
+from gradwire_experiments import continuing, estimate, forking, inputs, job, limits
 from gradwire_experiments.config import Config
 from gradwire_experiments.folder import check_length, is_finished
 from gradwire_experiments.labels import flatten
@@ -20,21 +21,23 @@ from gradwire_experiments.sweep.work import Datasets
 
 _PROCESS_BYTES = 100 * 2**20  # that a forked process soon has of its own, besides its tensors
 
+Runs = Sequence[tuple[Point, Path]]  # each with its folder
+
 
 @dataclass(frozen=True)
 class Trial:
     """What setting a run up has shown."""
 
-    rounds: int
-    fingerprint: str  # of the data
     shared_bytes: int  # of memory, for any number of forked processes
     bytes_each: int
     fewest_processes: int
     useful_processes: int
+    stale: dict[Path, str] = field(default_factory=dict)  # why, by the run's folder
+    other_data: list[Path] = field(default_factory=list)  # the runs that had other data
 
 
 def try_all(
-    runs: Sequence[tuple[Point, Path]],
+    runs: Runs,
     datasets: Datasets,
     forks: bool,
     processes: int | None,
@@ -57,12 +60,15 @@ def try_all(
         trials = []
         for alike in list(kinds.values())[world.rank :: world.size]:
             tick()
-            trials.append(_try(alike[0][0].config, alike[0][1], datasets, forks, processes))
-            for point, folder in alike:
-                _check_continues(point.config, folder, trials[-1])
+            trials.append(_try(alike, datasets, forks, processes))
         return trials
 
-    return [trial for share in world.agree("checking the runs", own_share) for trial in share]
+    trials = [trial for share in world.agree("checking the runs", own_share) for trial in share]
+    if folders := [folder for trial in trials for folder in trial.other_data]:
+        error = inputs.other_data(folders)
+        error.everywhere = True
+        raise error
+    return trials
 
 
 def shape(
@@ -79,11 +85,12 @@ def shape(
     return min(max(procs // widest, 1), runs), each
 
 
-def _try(config: Config, folder: Path, datasets: Datasets, forks: bool, processes: int | None) -> Trial:
+def _try(alike: Runs, datasets: Datasets, forks: bool, processes: int | None) -> Trial:
+    config, folder = alike[0][0].config, alike[0][1]
     try:
         if not forks:
-            return _set_up(config, folder, datasets.unforked(config), processes)
-        child = Child(partial(_set_up, config, folder, datasets.of(config), processes))
+            return _set_up(alike, datasets.unforked(config), processes)
+        child = Child(partial(_set_up, alike, datasets.of(config), processes))
         try:
             return child.result()
         finally:
@@ -95,22 +102,32 @@ def _try(config: Config, folder: Path, datasets: Datasets, forks: bool, processe
         raise
 
 
-def _set_up(config: Config, folder: Path, data: Data, processes: int | None) -> Trial:
+def _set_up(alike: Runs, data: Data, processes: int | None) -> Trial:
+    config, folder = alike[0][0].config, alike[0][1]
     sim = job.prepare(config, data=data)
     if processes:
         job.check_processes(sim, processes)
     one, two = (estimate.needs(config, sim, folder, 1, here) for here in (1, 2))
     one.check()
     each = max(two.memory_bytes - one.memory_bytes, 0)
-    fingerprint, fewest = sim.dispatcher.data.fingerprint(), job.fewest_processes(sim)
     useful = processes or forking.count(sim, None)
-    return Trial(sim.rounds, fingerprint, one.memory_bytes - each, each + _PROCESS_BYTES, fewest, useful)
+    trial = Trial(one.memory_bytes - each, each + _PROCESS_BYTES, job.fewest_processes(sim), useful)
+    digests = inputs.DataDigests(config, sim.dispatcher.data)
+    for point, place in alike:
+        if has_log(place):
+            _look_at(read_log(place, tables=()), point.config, sim, digests, trial)
+    return trial
 
 
-def _check_continues(config: Config, folder: Path, trial: Trial) -> None:
-    if has_log(folder):
-        log = read_log(folder, tables=())
-        environment.check_data(log, trial.fingerprint)
+def _look_at(log: Log, config: Config, sim: Simulation, data: inputs.DataDigests, trial: Trial) -> None:
+    """Note in `trial` if a run is stale. One that cannot have its config's length is refused."""
+    has_result = continuing.rounds_kept(log) or log.status == "diverged"
+    if has_result and (reason := continuing.why_stale(log, config, data.data)):
+        trial.stale[log.folder] = reason
+    elif not data.match(log):
+        trial.other_data.append(log.folder)
+    else:
         # The rounds of an epoch depend on the partition, and so on a seed that the trial may not have had.
         if not is_finished(log, config):
-            check_length(folder, config, log.attributes.get("model_round", 0), trial.rounds)
+            check_length(log.folder, config, log.attributes.get("model_round", 0), sim.rounds)
+        continuing.horizon_for(log, config, sim.horizon)

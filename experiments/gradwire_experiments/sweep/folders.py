@@ -10,21 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradwire import registry
 from gradwire.errors import ConfigError, StorageError
 from gradwire.storage.log import has_log, read_log
-from gradwire_experiments import folder, sentinel
-from gradwire_experiments.environment import changed_files
+from gradwire_experiments import folder, schema, sentinel
 from gradwire_experiments.labels import flatten
+from gradwire_experiments.stored_configs import Defaults, completed, look_up, merged
 from gradwire_experiments.sweep import manifest
 from gradwire_experiments.sweep.grid import Point
 
-SETTLED = ("finished", "diverged")  # running one again would change nothing
+SETTLED = ("finished", "diverged", "stale")  # a sweep leaves these as they are
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a run of a sweep stands: pending, interrupted, failed, diverged or finished."""
+    """How a run of a sweep stands: pending, interrupted, failed, diverged, stale or finished."""
 
     folder: Path
     status: str
@@ -37,10 +36,10 @@ def assign(points: list[Point], out: Path) -> list[Outcome]:
     if has_log(out):
         raise ConfigError(f"{out} is a single run's folder. Choose another --out.")
     manifest.check_version(out)
-    free = {}
+    free, known = {}, defaults(points)
     for place in sorted(filter(has_log, out.glob("*/"))):
         with suppress(StorageError):  # if it is one of this sweep's, `_state` says so
-            free[place.name] = read_log(place, tables=()).config
+            free[place.name] = completed(read_log(place, tables=()).config, known)
     names = _claim(points, free)
     taken = {name.lower() for name in names.values()}
     for n, point in enumerate(points):
@@ -52,13 +51,19 @@ def assign(points: list[Point], out: Path) -> list[Outcome]:
     return [_state(point, out / names[n]) for n, point in enumerate(points)]
 
 
+def defaults(points: list[Point]) -> Defaults:
+    """Of the keys of all the points' configs."""
+    return merged(schema.defaults(point.table) for point in points)
+
+
 def _claim(points: list[Point], free: dict[str, dict[str, Any]]) -> dict[int, str]:
     """Take the points' own runs out of `free`, the configs by folder, and give their folders.
 
     A run is known by its config, so it keeps its folder when the sweep gains a key or is spelt otherwise.
     """
     flat = [dict(flatten(point.table)) for point in points]
-    constant = [key for key in folder.MUTABLE_KEYS if all(each.get(key) == flat[0].get(key) for each in flat)]
+    changeable = {key for point in points for key in folder.mutable_keys(point.config)}
+    constant = [key for key in changeable if len({str(each[key]) for each in flat if key in each}) <= 1]
     # `rounds` may grow, but a run that is named for its rounds is not extended into some other one.
     mutable = [key for key in constant if not any(_spells(point.name, key) for point in points)]
     names: dict[int, str] = {}
@@ -78,14 +83,8 @@ def _claim(points: list[Point], free: dict[str, dict[str, Any]]) -> dict[int, st
 def _new_name(point: Point, others: Mapping[str, Mapping[str, Any]]) -> str:
     """The short name, unless it is that of an earlier run from which only the full one tells this apart."""
     other = others.get(point.name)
-    apart = other and any(_look_up(other, key) != _look_up(point.table, key) for key in point.unnamed)
+    apart = other and any(look_up(other, key) != look_up(point.table, key) for key in point.unnamed)
     return point.full_name if apart or point.full_name in others else point.name
-
-
-def _look_up(config: Any, key: str) -> Any:
-    for part in key.split("."):
-        config = config.get(registry.match(part, config)) if isinstance(config, Mapping) else None
-    return config
 
 
 def _spells(name: str, key: str) -> bool:
@@ -102,11 +101,6 @@ def _state(point: Point, place: Path) -> Outcome:
         return Outcome(place, "failed" if os.path.exists(place / sentinel.FAILURE) else "pending")
     if log.status == "finished" and not folder.is_finished(log, point.config):
         return Outcome(place, "pending")
-    message = log.attributes["message"]
-    if changed := changed_files(log.environment, point.table):
-        message = (
-            f"{message} The file in {changed[0]} has changed since. Delete the run's folder to do it again."
-        )
     return Outcome(
-        place, log.status if log.status in (*SETTLED, "failed") else "interrupted", message.strip()
+        place, log.status if log.status in (*SETTLED, "failed") else "interrupted", log.attributes["message"]
     )

@@ -10,9 +10,10 @@ from typing import Any
 
 from gradwire import registry
 from gradwire.errors import ConfigError
-from gradwire_experiments import config_files, folder, loading
+from gradwire_experiments import config_files, folder, loading, own_code
 from gradwire_experiments.config import Config
 from gradwire_experiments.overrides import Overrides, parse
+from gradwire_experiments.sweep import manifest
 from gradwire_experiments.sweep.names import name_of
 
 MOST_RUNS = 10_000
@@ -32,19 +33,23 @@ class Point:
     table: dict[str, Any]  # the resolved config, as a run's log holds it
 
 
-def points(sweep: SweepLike, overrides: Overrides = ()) -> list[Point]:
-    """Every combination, validated. All of one seed come before the next, so early results cover the grid."""
+def points(sweep: SweepLike, overrides: Overrides = (), out: Path | None = None) -> list[Point]:
+    """Every combination, validated. All of one seed come before the next, so early results cover the grid.
+
+    Those that the first release started or planned in `out` have the configs that it stored.
+    """
     changes = parse(overrides)
+    own_code.forget_edited()
     if not isinstance(sweep, str | Path):
-        return _points(dict(sweep), changes, "FILE.toml")
+        return _points(dict(sweep), changes, "FILE.toml", out)
     table = config_files.read_table(config_files.find(sweep, sweep=True))
     try:
-        return _points(table, changes, str(sweep))
+        return _points(table, changes, str(sweep), out)
     except ConfigError as error:
         raise loading.in_file(error, sweep) from None
 
 
-def _points(table: dict[str, Any], changes: dict[str, Any], source: str) -> list[Point]:
+def _points(table: dict[str, Any], changes: dict[str, Any], source: str, out: Path | None) -> list[Point]:
     grids = _grids(table.pop(registry.match("sweep", table) or "sweep", {}), changes)
     if not all(grids):
         raise ConfigError(
@@ -60,11 +65,15 @@ def _points(table: dict[str, Any], changes: dict[str, Any], source: str) -> list
     unnamed = _constant_keys(grids)
     found: dict[str, tuple[int, Point]] = {}
     losses: dict[str, dict[str, Any]] = {}  # by the choice of plugins, on which alone they depend
+    planned, as_stored = manifest.first_release_configs(out) if out else {}, list[str]()
     for axes in grids:
         own: dict[str, dict[str, Any]] = {}
         for chosen, turn in _combinations(axes):
+            telling = {key: value for key, value in chosen.items() if key not in unnamed} or chosen
+            names = name_of(telling), name_of(chosen)
+            stored = _first_release_config(out, names, planned) if out and planned else None
             try:
-                config = loading.build(table, fixed | chosen)
+                config = loading.build(table, fixed | chosen, stored)
             except ConfigError as error:
                 swept = {key.partition(".")[0].lower() for key in axes}
                 if not own and error.key.partition(".")[0].lower() not in swept:
@@ -76,18 +85,25 @@ def _points(table: dict[str, Any], changes: dict[str, Any], source: str) -> list
                 raise ConfigError(problem, "sweep")
             own[text] = chosen
             plugins = repr({key: None if isinstance(v, int | float) else v for key, v in chosen.items()})
-            if plugins not in losses:
+            if stored:
+                as_stored += loading.stored_keys(table, fixed | chosen, config)
+            elif plugins not in losses:
                 losses[plugins] = loading.lost_keys(table, fixed | chosen, config)
-            telling = {key: value for key, value in chosen.items() if key not in unnamed} or chosen
-            point = Point(
-                name_of(telling), name_of(chosen), unnamed, config, json.loads(json.dumps(config.table()))
-            )
+            point = Point(*names, unnamed, config, json.loads(json.dumps(config.table())))
             found.setdefault(text, (turn, point))  # grids may overlap
     if len({point.config.transport for _, point in found.values()}) > 1:
         raise ConfigError("cannot vary: the processes connect once for the whole sweep.", "sweep.transport")
+    loading.note_stored(list(dict.fromkeys(as_stored)))
     lost = {key: value for keys in losses.values() for key, value in keys.items()}
     loading.note_lost(lost, "" if all(losses.values()) else " in some of the runs, so they are not alike")
     return [point for _, point in sorted(found.values(), key=lambda pair: pair[0])]
+
+
+def _first_release_config(
+    out: Path, names: tuple[str, str], planned: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    configs = (planned.get(name) or loading.first_release_config(out / name) for name in reversed(names))
+    return next(filter(None, configs), None)
 
 
 def _constant_keys(grids: list[Axes]) -> tuple[str, ...]:

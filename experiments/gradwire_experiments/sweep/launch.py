@@ -19,7 +19,7 @@ from gradwire_experiments.overrides import Overrides
 from gradwire_experiments.sweep import checks, forked, grid, manifest, teams
 from gradwire_experiments.sweep.board import Board
 from gradwire_experiments.sweep.display import Display, tally
-from gradwire_experiments.sweep.folders import SETTLED, Outcome, assign
+from gradwire_experiments.sweep.folders import SETTLED, Outcome, assign, defaults
 from gradwire_experiments.sweep.grid import Point, SweepLike
 from gradwire_experiments.sweep.parts import part_of
 from gradwire_experiments.sweep.work import Datasets, Job
@@ -40,7 +40,7 @@ def run_sweep(
     """Do every run of a sweep that `out` does not hold yet, and give the folder and status of each.
 
     `sweep` is a shipped sweep's name, a file or a table. Under mpirun or torchrun every rank calls this.
-    Otherwise it forks `procs` processes, by default one for each core. A run that fails or diverges raises
+    Otherwise it forks `procs` processes, by default one for each core. A run that fails, diverges or is stale raises
     nothing; a signal raises `Interrupted`.
     """
     request = _Request(
@@ -52,7 +52,7 @@ def run_sweep(
         progress,
         dry_run,
     )
-    read = partial(grid.points, sweep, overrides)
+    read = partial(grid.points, sweep, overrides, request.out)
     if ranks.own() is None:
         points = read()
         with signals.noted(impatient=True) as received:
@@ -109,6 +109,11 @@ class _Sweep:
         runs = [(point, state.folder) for point, state in zip(self._points, states, strict=True)]
         each = request.procs_per_run or (1 if self._watchdog or not self._forks else None)
         trials = checks.try_all(runs, self._datasets, self._forks, each, world, self._check_signals)
+        stale = {
+            place: Outcome(place, "stale", why) for trial in trials for place, why in trial.stale.items()
+        }
+        states = [stale.get(state.folder, state) for state in states]
+        waiting = [n for n in waiting if states[n].status not in SETTLED]
         own = range(self._part - 1, len(states), self._parts)
         if request.dry_run:
             return [states[n] for n in own]
@@ -168,7 +173,9 @@ class _Sweep:
             ) from None
         board.clear()
         pairs = zip(states, self._points, strict=True)
-        manifest.write(out, {state.folder.name: point.table for state, point in pairs})
+        manifest.write(
+            out, {state.folder.name: point.table for state, point in pairs}, defaults(self._points)
+        )
 
     def _work(
         self, board: Board, queue: list[int], states: list[Outcome], trials: list[checks.Trial], heading: str

@@ -12,6 +12,7 @@ from gradwire import Bandwidth, ConfigError, Log, Seconds
 from gradwire.timing.rounds import Rounds
 from gradwire_experiments import labels
 from gradwire_experiments.metric import Metric
+from gradwire_experiments.stored_configs import defaults_in, merged
 from gradwire_experiments.timing.logged import LoggedRun, Setup
 from gradwire_experiments.timing.retiming import PARTS, Columns, Retimer
 from gradwire_experiments.timing.variants import is_aggregators
@@ -112,6 +113,12 @@ class Prediction:
             return other.run.log.status != "finished", len(keys - {"seed"}), "seed" in keys
 
         fitting = [each for each in others if each.dense and each.setup == self.setup]
+        own_data = self.run.log.environment.get("data_digest")  # the first release's runs have none
+        fitting = [
+            each
+            for each in fitting
+            if not own_data or each.run.log.environment.get("data_digest", own_data) == own_data
+        ]
         return min((each for each in fitting if each._work == self._work), key=distance, default=None)
 
     @cached_property
@@ -140,10 +147,11 @@ def predictions(
     logs: Sequence[Log], keys: Mapping[str, Any], workers: int | None, warmup: int
 ) -> list[Prediction]:
     """Each run on its own setup, with these changes."""
-    runs = [LoggedRun(log) for log in logs]
+    defaults = merged(map(defaults_in, logs))
+    runs = [LoggedRun(log, defaults) for log in logs]
     names = [log.folder.resolve().name for log in logs]
     names = names if len(set(names)) == len(names) else [str(log.folder) for log in logs]
-    texts = labels.labels([log.config for log in logs], names, ignore=keys)
+    texts = labels.labels([run.config for run in runs], names, ignore=keys)
     return [
         Prediction(run, run.setup.changed(keys, workers), text, warmup)
         for run, text in zip(runs, texts, strict=True)

@@ -1,23 +1,28 @@
 """A run's log, as the rounds that the modelled clock prices."""
 
+import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire import ConfigError, Log, StorageError
+from gradwire import ConfigError, Log, StorageError, registry
 from gradwire.timing.clock import Clock
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
 from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES
 from gradwire.timing.rounds import Ints, Leg, Rounds
+from gradwire.timing.workers_file import WorkersFile
 from gradwire_experiments.finding import find
 from gradwire_experiments.labels import printable
+from gradwire_experiments.stored_configs import Defaults, completed
 
 Table = Mapping[str, NDArray[Any]]
 
@@ -29,6 +34,7 @@ class Setup:
     network: Network
     compute: Compute
     cohort: int  # the workers in a round
+    reads_workers_file: bool = False  # a file has been named in place of the table that the run keeps
 
     def changed(self, keys: Mapping[str, Any], cohort: int | None = None) -> Self:
         """With other values for keys such as "network.latency". A new bandwidth holds both up and down."""
@@ -45,7 +51,8 @@ class Setup:
             if table not in tables or not name:
                 raise ConfigError("only keys of network and compute can change without training again.", key)
             tables[table][name] = value
-        return self.of({**tables, "cohort": cohort or self.cohort})
+        names_file = self.reads_workers_file or registry.match("compute.workers_file", keys) is not None
+        return replace(self.of({**tables, "cohort": cohort or self.cohort}), reads_workers_file=names_file)
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
@@ -62,7 +69,7 @@ class Setup:
 def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
     """The logs in and below these folders, and a line for each run that has no round to time."""
     logs, left_out = [], []
-    for found in find(folders, ("train", "eval", "collectives", "messages")):
+    for found in find(folders, ("train", "eval", "collectives", "messages", "workers")):
         if found.log and len(found.log.tables.get("train", {}).get("round", ())):
             logs.append(found.log)
         else:
@@ -84,8 +91,8 @@ def cannot_retime(log: Log) -> str:
 class LoggedRun:
     """A run's rounds, in groups of one form each."""
 
-    def __init__(self, log: Log) -> None:
-        self.log, self.config = log, log.config
+    def __init__(self, log: Log, defaults: Defaults | None = None) -> None:
+        self.log, self.config = log, completed(log.config, defaults or {})
         if not len(log.tables.get("train", {}).get("round", ())):
             raise StorageError(f"{log.folder} has no finished round to time.")
         if "pipeline" in log.attributes:
@@ -98,7 +105,24 @@ class LoggedRun:
 
     def clock(self, setup: Setup) -> Clock:
         """The run's clock, with these links and workers."""
-        return Clock(setup.network, setup.compute, self.workers, self.config["seed"], self.model)
+        table = None if setup.reads_workers_file else self._workers_table
+        return Clock(setup.network, setup.compute, self.workers, self.config["seed"], self.model, table)
+
+    @cached_property
+    def _workers_table(self) -> WorkersFile | None:
+        """The workers that the run had. The first release kept only its file's digest."""
+        if (path := self.setup.compute.workers_file) is None:
+            return None
+        if table := self.log.tables.get("workers"):
+            return WorkersFile.from_log(table)
+        now = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if os.path.isfile(path) else "gone"
+        if now != self.log.environment["files"].get("compute.workers_file", now):
+            raise ConfigError(
+                f"{path} has changed or gone since the run in {self.log.folder} was made, and that run kept no "
+                "copy. Restore it, or name the file to use with --set compute.workers_file=FILE.",
+                "compute.workers_file",
+            )
+        return None
 
     def rounds(self, first: int = 1, last: int | None = None, most: int | None = None) -> list[Rounds]:
         """The rounds from `first` to `last`; or, if there are more than `most`, that many, evenly spread."""

@@ -5,6 +5,8 @@ import numpy as np
 from gradwire.data.examples import Array
 from gradwire.errors import DataError
 
+ANY_CLASSES = 2**31  # as a number of classes: labels, with no limit
+
 
 def finite_floats(values: Array, where: str) -> Array:
     """`values` as float32, if all are finite."""
@@ -38,9 +40,9 @@ def as_targets(values: Array, where: str, classes: int | None = None) -> Array:
             "If they are one-hot, take their argmax."
         )
     labels = values.reshape(-1)
-    limit = classes or 2**31
+    limit = classes or ANY_CLASSES
     if len(bad := np.flatnonzero((labels < 0) | (labels.astype(np.float64) >= limit))):
-        allowed = f"from 0 to {classes - 1}" if classes else "from 0 up, without gaps"
+        allowed = f"from 0 to {limit - 1}" if limit < ANY_CLASSES else "from 0 up, without gaps"
         raise DataError(
             f"{where} has the label {labels[bad[0]]} in example {bad[0]}. Labels must run {allowed}."
         )

@@ -3,12 +3,13 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -68,8 +69,12 @@ class Examples(ABC):
         other.normalisation = normalisation
         return other
 
+    @abstractmethod
+    def contents(self) -> Iterator[Array]:
+        """Arrays that change if any input does: the inputs themselves, or digests of them."""
+
     def sample(self) -> Tensor:
-        """Some inputs from all over the split: as many as a fingerprint can afford."""
+        """Some inputs from all over the split, for `Data.fingerprint`."""
         return self.batch(spread(len(self), 16))[0]
 
 
@@ -84,6 +89,7 @@ class Data:
     validation: Examples | None = None
     clients: Array | None = None  # whose each training example is, for the natural partition
     test_clients: Array | None = None  # whose each test example is, by the same ids; some may be new
+    stored_labels: tuple[int, ...] | None = None  # each class's label in the file, if they were renumbered
 
     def to(self, device: torch.device | str) -> "Data":
         """The same data, with its batches on `device`."""
@@ -94,18 +100,26 @@ class Data:
         validation = None if self.validation is None else change(self.validation)
         return replace(self, train=change(self.train), test=change(self.test), validation=validation)
 
+    def digest(self) -> str:
+        """Of everything in the data, and not of where it is stored."""
+        return self._hashed(xxhash.xxh3_128(), lambda split: split.contents())
+
     def fingerprint(self) -> str:
-        """A digest of the shapes, all labels and client ids, and a sample of the inputs."""
-        digest = hashlib.sha256(repr((self.classes, self.input_shape)).encode())
+        """Like `digest`, but of a sample of the inputs. It is all that the first release's logs have."""
+        return self._hashed(hashlib.sha256(), lambda split: iter([split.sample().cpu().numpy()]))
+
+    def _hashed(self, digest: Any, inputs: Callable[[Examples], Iterator[Array]]) -> str:
+        digest.update(repr((self.classes, self.input_shape)).encode())
         for split in (self.train, self.test, self.validation):
             if split is not None:
                 digest.update(repr(split.labels.shape).encode())
                 digest.update(split.labels.tobytes())
-                digest.update(split.sample().cpu().contiguous().numpy().data)
+                for part in inputs(split):
+                    digest.update(np.ascontiguousarray(part).data)
         for name, ids in (("clients", self.clients), ("test_clients", self.test_clients)):
             if ids is not None:
                 digest.update(name.encode() + ids.tobytes())
-        return digest.hexdigest()[:16]
+        return str(digest.hexdigest()[:16])
 
 
 def spread(total: int, count: int) -> Array:

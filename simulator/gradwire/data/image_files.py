@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from gradwire.data.augmentation import ResizedCrop, crop_and_flip
-from gradwire.data.examples import Array, Batch, Examples
+from gradwire.data.examples import Array, Batch, Data, Examples
+from gradwire.data.file_digests import before_replacements, file_digests, note_unreadable
 from gradwire.data.normalisation import IMAGENET, Normalisation
 from gradwire.errors import DataError
 from gradwire.randomness import numpy_rng
@@ -65,6 +67,7 @@ class ImageFiles(Examples):
         # Arrays, which forked processes share. Reading a list's items would copy its pages.
         self.names, self.sizes = np.array([os.fsencode(name) for name in names]), np.array(sizes, np.int64)
         self.root, self.framing, self.device = root, Framing(), torch.device("cpu")
+        self.former_digests: Mapping[str, int] = {}  # by path, in place of those that the files have now
 
     def batch(self, indices: Array, rng: np.random.Generator | None = None) -> Batch:
         rng, size = rng if self.crops else None, self.framing.size
@@ -94,12 +97,12 @@ class ImageFiles(Examples):
         other.framing = framing
         return other
 
-    def sample(self) -> Tensor:
-        """A digest of the bytes of the files that are quick to read.
+    def contents(self) -> Iterator[Array]:
+        paths = [os.path.join(self.root, os.fsdecode(name)) for name in self.names[self.rows]]
+        yield file_digests(self.root, paths, self.former_digests)
 
-        Times and paths are left out, so that a copy of the folder is the same data. So are the other files,
-        so that a run can resume once an image that stopped it is replaced.
-        """
+    def sample(self) -> Tensor:
+        """A digest of the bytes of the files that are quick to read."""
         digest = hashlib.sha256()
         for row in self._quick_rows():
             try:
@@ -128,6 +131,19 @@ class ImageFiles(Examples):
         return self.root / os.fsdecode(self.names[row])
 
 
+def before_mending(data: Data) -> Iterator[Data]:
+    """The data with the digests that it had before broken images were replaced, for each time that one was found."""
+    splits = [split for split in (data.train, data.test, data.validation) if isinstance(split, ImageFiles)]
+
+    def earlier(split: Examples) -> Examples:
+        other = cast(ImageFiles, copy.copy(split))
+        other.former_digests = former
+        return other
+
+    for former in before_replacements([split.root for split in splits]):  # noqa: B007
+        yield data.map(earlier)
+
+
 def read_image(path: Path, least: int) -> Image.Image:
     """An image as a viewer shows it: upright, in RGB, and on white where it is transparent.
 
@@ -142,6 +158,7 @@ def read_image(path: Path, least: int) -> Image.Image:
         problem = "it is damaged, or not an image"
     except Exception as error:  # each decoder has its own
         problem = str(getattr(error, "strerror", None) or error).rstrip(".")
+    note_unreadable(path)
     raise DataError(f"cannot read the image {path}: {problem}.")
 
 

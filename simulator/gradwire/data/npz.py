@@ -8,21 +8,27 @@ from tokenize import TokenError
 
 import numpy as np
 
-from gradwire.data.checks import as_targets, count_classes, finite_floats
+from gradwire import registry
+from gradwire.data.checks import ANY_CLASSES, as_targets, count_classes, finite_floats
 from gradwire.data.examples import Array, Data
 from gradwire.data.resident import Arrays, Images, channel_statistics
 from gradwire.data.sharing import Named, shared
 from gradwire.data.source import Source
 from gradwire.errors import DataError
+from gradwire.launcher import warn
 from gradwire.options import Count
 
-_REQUIRED = ("x_train", "y_train", "x_test", "y_test")
+_SPLITS = {
+    "train": ("train",),
+    "test": ("test",),
+    "val": ("val", "valid", "validation"),
+}  # and their spellings
 _CLIENTS = ("client_train", "client_test")
 
 
 @dataclass(frozen=True)
 class Npz(Source):
-    """Your own arrays: x_train, y_train, x_test, y_test and, optionally, client_train and client_test."""
+    """Your own arrays: x_train, y_train, x_test, y_test and, optionally, x_val, y_val and the clients."""
 
     classes: Count | None = None  # by default, the largest label and one
 
@@ -44,52 +50,95 @@ class Npz(Source):
     def read(self) -> Data:
         (file,) = self.files()
         arrays = shared(self._read_key(), lambda: self._checked_arrays(file))
-        x_train, y_train, x_test, y_test = (arrays[key] for key in _REQUIRED)
-        classes = count_classes(y_train, y_test, str(file), self.classes, "set data.classes")
-        clients = arrays.get("client_train"), arrays.get("client_test")
-        if x_train.dtype != np.uint8:
-            return Data(
-                Arrays(x_train, y_train), Arrays(x_test, y_test), classes, x_train.shape[1:], None, *clients
+        targets = {split: arrays[f"y_{split}"] for split in _SPLITS if f"y_{split}" in arrays}
+        for split in list(targets)[1:]:
+            classes = count_classes(
+                targets["train"], targets[split], str(file), self.classes, "set data.classes"
             )
-        statistics = arrays["statistics"].tolist()
-        train, test = Images(x_train, y_train, *statistics), Images(x_test, y_test, *statistics)
-        return Data(train, test, classes, (x_train.shape[3], *x_train.shape[1:3]), None, *clients)
+        used = np.unique(np.concatenate(list(targets.values()))) if classes else np.zeros(1)
+        stored = None
+        if used[0] > 0 and self.classes in (None, len(used)):
+            stored, classes = tuple(map(int, used)), len(used)
+            targets = {split: np.searchsorted(used, labels) for split, labels in targets.items()}
+            warn(
+                f"{file}: no label is 0, so the labels {used[0]} to {used[-1]} are the classes 0 to {classes - 1}."
+            )
+        elif classes:
+            classes = self.classes or int(used[-1]) + 1
+            targets = {s: as_targets(labels, f"{file}: y_{s}", classes) for s, labels in targets.items()}
+
+        def examples(split: str) -> Arrays:
+            inputs, labels = arrays[f"x_{split}"], targets[split]
+            return (
+                Images(inputs, labels, *arrays["statistics"].tolist()) if images else Arrays(inputs, labels)
+            )
+
+        images, shape = "statistics" in arrays, arrays["x_train"].shape[1:]
+        shape = (shape[2], *shape[:2]) if images else shape
+        validation = examples("val") if "val" in targets else None
+        clients = arrays.get("client_train"), arrays.get("client_test")
+        return Data(examples("train"), examples("test"), classes, shape, validation, *clients, stored)
 
     def _checked_arrays(self, file: Path) -> Named:
         arrays = _read_arrays(file)
         _check_sizes(arrays, file)
-        x_train, x_test = (_inputs(arrays.pop(key), f"{file}: {key}") for key in ("x_train", "x_test"))
-        for key in ("y_train", "y_test"):
-            arrays[key] = as_targets(arrays[key], f"{file}: {key}", self.classes)
+        for key in list(arrays):
+            if key.startswith("x_"):
+                arrays[key] = _inputs(arrays[key], f"{file}: {key}")
+                first, own = arrays["x_train"], arrays[key]
+                if (first.dtype, first.shape[1:]) != (own.dtype, own.shape[1:]):
+                    raise DataError(
+                        f"{file}: an example in x_train is {first.dtype} of shape {first.shape[1:]}, and in "
+                        f"{key} {own.dtype} of shape {own.shape[1:]}. They must be alike."
+                    )
+            elif key.startswith("y_"):  # they may run from 1 to `classes`, which `read` settles
+                arrays[key] = as_targets(arrays[key], f"{file}: {key}", self.classes and ANY_CLASSES)
         clients = zip(_CLIENTS, _clients(arrays, file), strict=True)
         arrays |= {key: ids for key, ids in clients if ids is not None}
-        if (x_train.dtype, x_train.shape[1:]) != (x_test.dtype, x_test.shape[1:]):
-            raise DataError(
-                f"{file}: an example in x_train is {x_train.dtype} of shape {x_train.shape[1:]}, and in "
-                f"x_test {x_test.dtype} of shape {x_test.shape[1:]}. They must be alike."
+        if arrays["x_train"].dtype == np.uint8:
+            arrays["statistics"] = np.array(channel_statistics(arrays["x_train"]))
+        return arrays
+
+
+def _members(names: list[str], file: Path) -> dict[str, str]:
+    """The archive's name for each array that is read. Without test arrays, the validation arrays are tested on."""
+    held = {name.removesuffix(".npy"): name for name in names}
+    members: dict[str, str] = {}
+    for split, spellings in _SPLITS.items():
+        for kind in ("x", "y", "client"):
+            wanted = [f"{kind}_{spelling}" for spelling in spellings]
+            found = (
+                [wanted[0]] if wanted[0] in held else [name for name in held if registry.match(name, wanted)]
             )
-        if x_train.dtype == np.uint8:
-            arrays["statistics"] = np.array(channel_statistics(x_train))
-        return arrays | {"x_train": x_train, "x_test": x_test}
+            members |= {f"{kind}_{split}": held[name] for name in found[:1]}
+    if not {"x_test", "y_test"} & members.keys():
+        members = {key.replace("_val", "_test"): name for key, name in members.items()}
+    members.pop("client_val", None)
+    needed = [
+        "x_train",
+        "y_train",
+        "x_test",
+        "y_test",
+        *["x_val", "y_val"] * bool({"x_val", "y_val"} & members.keys()),
+    ]
+    if missing := [key for key in needed if key not in members]:
+        raise DataError(
+            f"{file} has no {' or '.join(missing)}. It needs {', '.join(needed)}, "
+            f"and holds {', '.join(list(held)[:10]) or 'nothing'}."
+        )
+    return members
 
 
 def _read_arrays(file: Path) -> Named:
     where = str(file)
     try:
         with zipfile.ZipFile(file) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            if missing := [key for key in _REQUIRED if key not in members]:
-                raise DataError(
-                    f"{file} has no {' or '.join(missing)}. It needs {', '.join(_REQUIRED)}, "
-                    f"and holds {', '.join(list(members)[:10]) or 'nothing'}."
-                )
             arrays = {}
-            for key in (*_REQUIRED, *_CLIENTS):
-                if key in members:
-                    where = f"{file}: {key}"
-                    with archive.open(members[key]) as stream:
-                        arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
-                        stream.read(1)  # the checksum is compared at the end of the stream
+            for key, name in _members(archive.namelist(), file).items():
+                where = f"{file}: {key}"
+                with archive.open(name) as stream:
+                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
+                    stream.read(1)  # the checksum is compared at the end of the stream
             return arrays
     except MemoryError as error:
         raise DataError(f"{where} does not fit in memory: {error}.") from None

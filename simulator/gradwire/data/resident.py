@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -37,9 +37,15 @@ class Arrays(Examples):
         other.inputs, other.rows = self._stored(np.arange(len(self))).to(device), np.arange(len(self))
         return other
 
+    def contents(self) -> Iterator[Array]:
+        for start in range(0, len(self), step := self._in_sample()):
+            yield self._stored(np.arange(start, min(start + step, len(self)))).cpu().numpy()
+
     def sample(self) -> Tensor:
-        size = math.prod(self.inputs.shape[1:]) * self.inputs.element_size()
-        return self._stored(spread(len(self), max(16, _SAMPLE_BYTES // size)))
+        return self._stored(spread(len(self), self._in_sample()))
+
+    def _in_sample(self) -> int:
+        return max(16, _SAMPLE_BYTES // (math.prod(self.inputs.shape[1:]) * self.inputs.element_size()))
 
     def _stored(self, indices: Array) -> Tensor:
         return self.inputs.index_select(0, torch.from_numpy(self.rows[indices]).to(self.inputs.device))

@@ -1,6 +1,7 @@
 """Images of one size, brought to another a batch at a time."""
 
 import copy
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -42,6 +43,9 @@ class Resized(Examples):
         other = super().normalised(normalisation)
         other.whole = self.whole.normalised(normalisation)
         return other
+
+    def contents(self) -> Iterator[Array]:
+        return self.whole.subset(self.rows).contents()
 
     def sample(self) -> Tensor:
         return self.whole.subset(self.rows).sample()

@@ -15,6 +15,7 @@ from pydantic import Strict
 from gradwire import registry
 from gradwire.data.augmentation import ResizedCrop
 from gradwire.data.examples import Array, Data
+from gradwire.data.file_digests import CLOCK_TICK_NS
 from gradwire.data.partitions import IID, Partition
 from gradwire.data.resized import Resized
 from gradwire.errors import ConfigError
@@ -24,7 +25,6 @@ from gradwire.randomness import numpy_rng
 Amount = Annotated[int, Strict()] | Positive  # a count, or a fraction below 1
 Pixels = Annotated[Count, Le(16_384)]
 
-_CLOCK_TICK_NS = 2 * 10**9  # the coarsest file times in use
 _last_read: list[tuple[object, Data]] = []
 
 
@@ -144,7 +144,7 @@ class Source(Plugin, ABC):
         except OSError:
             return None
         # A file that was written a moment ago could change again and keep its time.
-        if any(abs(time.time_ns() - stat.st_mtime_ns) < _CLOCK_TICK_NS for stat in stats):
+        if any(abs(time.time_ns() - stat.st_mtime_ns) < CLOCK_TICK_NS for stat in stats):
             return None
         own = {key: getattr(self, key) for key in sorted(self._own_keys())}
         stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]

@@ -1,18 +1,22 @@
 """The user's own torch Datasets, from a function that returns `(train, test)`."""
 
 import copy
-from collections.abc import Mapping, Sequence, Sized
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from gradwire.data.augmentation import crop_and_flip
 from gradwire.data.checks import as_targets, count_classes
 from gradwire.data.examples import Array, Batch, Data, Examples, spread
+from gradwire.data.file_digests import file_digests
 from gradwire.data.functions import absolute, load_function, match_arguments, parameters
 from gradwire.data.source import Source
 from gradwire.errors import ConfigError, DataError
@@ -88,6 +92,7 @@ class DatasetExamples(Examples):
         if not len(dataset):
             raise DataError(f"{where} is empty.")
         self.dataset, self.where, self.device = dataset, where, torch.device("cpu")
+        self._inputs_digest: bytes | None = None  # if reading the labels has read every input
         with keyed_globals("data"):
             before = global_states()
             self.shape = tuple(self._input(self._pair(0)[0], 0).shape)
@@ -124,6 +129,14 @@ class DatasetExamples(Examples):
         other.device = torch.device(device)
         return other
 
+    def contents(self) -> Iterator[Array]:
+        if self._inputs_digest is None and (stored := _stored_inputs(self.dataset)):
+            yield from (*stored, self.sample().cpu().numpy())  # the sample shows the Dataset's transforms
+            return
+        with keyed_globals("data"):
+            digest = self._inputs_digest or self._read_all()[1]
+        yield np.frombuffer(digest, np.uint8)
+
     def _pair(self, row: int) -> Sequence[Any]:
         pair = self.dataset[row]
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -158,10 +171,42 @@ class DatasetExamples(Examples):
             np.array_equal(listed[row], _numbers(self._pair(row)[1])) for row in spread(total, 32).tolist()
         ):
             return listed
-        targets = [_numbers(self._pair(row)[1]) for row in range(total)]
+        targets, self._inputs_digest = self._read_all()
         if len(shapes := {target.shape for target in targets}) > 1:
             raise DataError(f"{self.where} has targets of several shapes, such as {sorted(shapes)[:2]}.")
         return np.stack(targets)
+
+    def _read_all(self) -> tuple[list[Array], bytes]:
+        """Every target, and a digest of every input."""
+        targets, digest = [], xxhash.xxh3_128()
+        for row in range(len(self.dataset)):
+            value, target = self._pair(row)
+            targets.append(_numbers(target))
+            digest.update(self._input(value, row).contiguous().numpy().tobytes())
+        return targets, digest.digest()
+
+
+def _stored_inputs(dataset: Any) -> list[Array]:
+    """What a Dataset in torchvision's style makes its inputs from: the array `data`, or the files in `samples`."""
+    if type(dataset) is Subset:
+        whole = _stored_inputs(dataset.dataset)
+        return whole and [*whole, np.asarray(dataset.indices, np.int64)]
+    data, samples = getattr(dataset, "data", None), getattr(dataset, "samples", None)
+    data = data.numpy(force=True) if isinstance(data, Tensor) and data.dtype != torch.bfloat16 else data
+    if (
+        isinstance(data, np.ndarray)
+        and data.dtype.kind in "biuf"
+        and data.ndim > 1
+        and len(data) == len(dataset)
+    ):
+        return [data]
+    pairs = (
+        isinstance(samples, list) and len(samples) == len(dataset) and all(type(s) is tuple for s in samples)
+    )
+    if pairs and samples and all(isinstance(s[0], str | Path) and os.path.isfile(s[0]) for s in samples):
+        paths = [os.path.abspath(sample[0]) for sample in samples]
+        return [file_digests(Path(os.path.commonpath(paths)), paths, {})]
+    return []
 
 
 def _listed_targets(dataset: Any) -> Array | None:

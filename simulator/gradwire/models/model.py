@@ -76,7 +76,7 @@ class Model(Options):
             raise ConfigError(f'there is no model "{self.name}". {suggest(self.name, MODELS)}', "name")
         object.__setattr__(self, "name", name)
         arguments = match_arguments(
-            self._function(),
+            self.function(),
             self.arguments,
             name=name,
             supplied=("input_shape", "num_classes"),
@@ -89,7 +89,7 @@ class Model(Options):
 
     def normalised(self, data: Data) -> Data:
         """`data` as this model takes it: by default, normalised as its weights were trained."""
-        return inputs.normalised(data, self.normalisation, self.weights)
+        return inputs.normalised(data, self.normalisation, self.weights, torchvision_name(self.name))
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
         """A new model on the CPU, whose weights depend on `seed` and this table alone."""
@@ -99,7 +99,7 @@ class Model(Options):
                 '"torchvision". To freeze it untrained, write "random".',
                 "model.weights",
             )
-        function = self._function()
+        function = self.function()
         declared = parameters(function)
         known: dict[str, Any] = {"input_shape": tuple(input_shape), "num_classes": classes}
         arguments = {key: value for key, value in known.items() if key in declared and value is not None}
@@ -131,5 +131,6 @@ class Model(Options):
                 adapt(model, self, input_shape, outputs, torchvision_name(self.name))
         return model
 
-    def _function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., Any]:
+        """What makes the model."""
         return MODELS.get(self.name) or load_function(self.name)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from annotated_types import Le
 
@@ -20,6 +20,8 @@ Schedule = Literal["1f1b", "gpipe"]
 @dataclass(frozen=True, kw_only=True)
 class Pipeline(Options):
     """Where a model is cut, and how a batch passes through its stages. docs/pipeline.md describes each key."""
+
+    rival_keys: ClassVar = (("stages", "memory", "cuts", "plan"),)
 
     stages: Annotated[Count, Le(1024)] | None = None
     memory: Size | None = None  # of one stage's device

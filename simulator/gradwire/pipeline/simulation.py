@@ -60,11 +60,11 @@ class PipelineSimulation(Simulation):
         self._options |= {"partition": partition, "loss": loss, "metrics": metrics}
         self.profile = split.profile()
         rest = (settings.workers, settings.seed, self.profile)
-        self._clock: _Noting = _Noting(settings.network, settings.compute, *rest)
+        self.clock: _Noting = _Noting(settings.network, settings.compute, *rest)
         flops = np.array([[entry[key] for key in FLOPS] for entry in split.table], float)
         flops = flops if flops.any() else flops + np.array([1, 2])
         self._pipeline_clock = PipelineClock(
-            self._clock,
+            self.clock,
             Clock(settings.network, Compute(speedup=settings.compute.speedup), *rest),
             (flops / flops.sum()).tolist(),
             schedule,
@@ -146,7 +146,7 @@ class PipelineSimulation(Simulation):
         met = self.host.meet("the stage's traffic", (*dispatcher.sent.values(), dispatcher.reported))
         forward, backward, reported = zip(*met, strict=True)
         return StageRound(
-            rows, self._clock.record, dispatcher.idle, max(reported), sum(forward), sum(backward)
+            rows, self.clock.record, dispatcher.idle, max(reported), sum(forward), sum(backward)
         )
 
     def _trace_all(self) -> None:

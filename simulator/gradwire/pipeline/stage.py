@@ -129,7 +129,8 @@ class StageDispatcher(Dispatcher):
             received = line.all_to_all(parts, sizes)[owner]
             if self.stage == 0:
                 values[name] = wire.from_bytes(received, whole[name].dtype).view(whole[name].shape).clone()
-        return {key: values.get(split.names.get(key, key), value) for key, value in whole.items()}
+        whole.update({key: values.get(split.names.get(key, key), value) for key, value in whole.items()})
+        return whole
 
     def _pass(self, batch: Batch, training: bool) -> dict[str, float]:
         """The library needs micro-batches of one size, so those of another make a pass of their own."""

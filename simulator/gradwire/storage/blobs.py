@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def measure(value: Any, name: str) -> int:
         return value.nbytes
     if type(value) in _LEAVES:
         return 0
-    if type(value) is dict:
+    if type(value) in (dict, OrderedDict):
         return sum(measure(key, name) + measure(item, f"{name}[{key!r}]") for key, item in value.items())
     if type(value) in (list, tuple):
         return sum(measure(item, name) for item in value)

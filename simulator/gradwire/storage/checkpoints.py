@@ -102,6 +102,7 @@ class Checkpoints:
         if rank == 0:
             server: dict[str, Any] = {"round": sim.round, "in_step": sim.in_step, "stateful": host.stateful}
             server |= {"model": sim.model.state_dict(), "state": host.server_state}
+            server |= {"extra_stretches": host.extra_stretches}
             written[f"{prefix}server.pt"] = blobs.dump(server, "the server's state")
         for name, data in written.items():
             files.replace(partial / name, data)
@@ -143,6 +144,7 @@ class Checkpoints:
             raise StorageError(f"the model no longer fits {folder}: {' '.join(str(error).split())}") from None
         host.round, host.server_state, sim.in_step = server["round"], server["state"], server["in_step"]
         host.stateful, host.homes = server["stateful"], {}
+        host.extra_stretches = server.get("extra_stretches", 0)
         for key, data in self._own_state(folder, manifest["checksums"], host.homes):
             host.worker_state.restore(key, data)
         return dict(manifest["notes"])

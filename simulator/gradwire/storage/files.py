@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from gradwire.errors import StorageError
 
@@ -24,12 +25,19 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Write beside the file, sync, and rename."""
+    """Give a file this content."""
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path, buffering: int = -1) -> Iterator[BinaryIO]:
+    """A new file beside `path`, which is synced and renamed to it at the end."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            with partial.open("wb") as file:
-                file.write(data)
+            with partial.open("w+b", buffering) as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -1,40 +1,86 @@
 """`metrics.h5`: attributes, and a group of 1-D columns for each table."""
 
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
 
 from gradwire.errors import StorageError
 from gradwire.storage import files
-from gradwire.storage.table import Columns
-
-_COMPRESSED_FROM = 4096  # rows; a shorter column would grow by its chunk index
+from gradwire.storage.table import BLOCK_ROWS, Columns
 
 
-def write(path: Path, attributes: Mapping[str, Any], tables: Mapping[str, Columns]) -> None:
-    """Built in memory and renamed: HDF5 does not survive a kill or a full disk while it writes."""
-    image = io.BytesIO()
-    with h5py.File(image, "w", track_order=True) as file:
-        file.attrs.update(attributes)
-        for name, columns in tables.items():
-            group, scale = file.create_group(name, track_order=True), None
-            for label, values in columns.items():
-                if values.dtype == object:
-                    column = group.create_dataset(label, data=values, dtype=h5py.string_dtype())
-                elif len(values) < _COMPRESSED_FROM:
-                    column = group.create_dataset(label, data=values)
-                else:
-                    column = group.create_dataset(label, data=values, compression=1, shuffle=True)
-                if scale is None:  # the first column is the dimension that xarray sees
-                    scale = column
-                    scale.make_scale(label)
-                else:
-                    column.dims[0].attach_scale(scale)
-    files.replace(path, image.getvalue())
+def write(
+    path: Path, attributes: Mapping[str, Any], tables: Mapping[str, tuple[int, Iterable[Columns]]]
+) -> None:
+    """Each table is its number of rows, and blocks of them. The file is renamed into place once it is whole."""
+    with files.replacing(path, buffering=0) as target:
+        unfailing = _UnfailingFile(target)
+        with h5py.File(unfailing, "w", track_order=True, rdcc_nbytes=0) as file:
+            file.attrs.update(attributes)
+            for name, (rows, blocks) in tables.items():
+                _write_table(file.create_group(name, track_order=True), rows, blocks)
+        if unfailing.error:
+            raise unfailing.error
+
+
+def _write_table(group: Any, rows: int, blocks: Iterable[Columns]) -> None:
+    # A shorter column would grow by its index of chunks.
+    packing = {"chunks": (BLOCK_ROWS,), "compression": 1, "shuffle": True} if rows >= BLOCK_ROWS else {}
+    columns: dict[str, Any] = {}
+    start = 0
+    for block in blocks:
+        values = np.empty(0)
+        for label, values in block.items():
+            if label not in columns:
+                kind = (
+                    {"dtype": h5py.string_dtype()}
+                    if values.dtype == object
+                    else {"dtype": values.dtype, **packing}
+                )
+                columns[label] = group.create_dataset(label, (rows,), **kind)
+            if len(values):
+                columns[label][start : start + len(values)] = values
+        start += len(values)
+    for place, (label, column) in enumerate(columns.items()):
+        if place:
+            column.dims[0].attach_scale(next(iter(columns.values())))
+        else:  # the first column is the dimension that xarray sees
+            column.make_scale(label)
+
+
+class _UnfailingFile:
+    """HDF5 crashes when a write fails, as on a full disk. This notes the `error`, and goes on in memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file: BinaryIO = file
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments: getattr(self._file, name)(*arguments)
+
+    def write(self, data: bytes) -> int:
+        unwritten = memoryview(data)
+        while unwritten:
+            try:
+                unwritten = unwritten[self._file.write(unwritten) :]
+            except OSError as error:
+                self._move_to_memory(error)
+        return len(data)
+
+    def truncate(self, size: int) -> None:
+        try:
+            self._file.truncate(size)
+        except OSError as error:
+            self._move_to_memory(error)
+
+    def _move_to_memory(self, error: OSError) -> None:
+        position, _ = self._file.tell(), self._file.seek(0)
+        self._file, self.error = io.BytesIO(self._file.read()), error
+        self._file.seek(position)
 
 
 def read(path: Path, tables: Collection[str] | None) -> tuple[dict[str, Any], dict[str, Columns]]:

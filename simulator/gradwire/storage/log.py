@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from gradwire.errors import StorageError
 from gradwire.storage import files, hdf5, journal
-from gradwire.storage.table import Columns, Table
+from gradwire.storage.table import Columns, SpillingTable, Table
 
 METRICS, JOURNAL = "metrics.h5", "journal.log"
+
+T = TypeVar("T", Table, SpillingTable)
 
 
 @dataclass(frozen=True)
@@ -43,22 +45,26 @@ class Log:
         return dict(json.loads(self.attributes["model"]))
 
 
-class Contents:
-    """A log as its records build it up."""
+class Contents(Generic[T]):
+    """A log as its records build it up. `new_table` makes a table from some columns, or from None."""
 
     def __init__(
-        self, attributes: dict[str, Any] | None = None, tables: dict[str, Columns] | None = None
+        self,
+        new_table: Callable[[Columns | None], T],
+        attributes: dict[str, Any] | None = None,
+        tables: dict[str, Columns] | None = None,
     ) -> None:
+        self._new_table: Callable[[Columns | None], T] = new_table
         self.attributes = attributes or {}
-        self.tables = {name: Table(columns) for name, columns in (tables or {}).items()}
+        self.tables: dict[str, T] = {name: new_table(columns) for name, columns in (tables or {}).items()}
 
     def apply(self, record: journal.Record) -> None:
         """A record may set `attributes`, `cut` tables to a number of rows, and then add `rows`."""
         self.attributes |= record.get("attributes", {})
         for name, count in record.get("cut", {}).items():
-            self.tables.setdefault(name, Table()).cut(count)
+            self._table(name).cut(count)
         for name, rows in record.get("rows", {}).items():
-            self.tables.setdefault(name, Table()).append(rows)
+            self._table(name).append(rows)
 
     def replay(self, path: Path, offset: int = 0) -> int:
         """Apply a journal's whole records from `offset` on, and give the offset of their end."""
@@ -74,11 +80,10 @@ class Contents:
             raise StorageError(f"{path} cannot be read: {(error.strerror or str(error)).lower()}.") from None
         return offset
 
-    def columns(self, tables: Collection[str] | None = None) -> dict[str, Columns]:
-        """Some or all of the tables, as arrays."""
-        return {
-            name: table.columns() for name, table in self.tables.items() if tables is None or name in tables
-        }
+    def _table(self, name: str) -> T:
+        if name not in self.tables:
+            self.tables[name] = self._new_table(None)
+        return self.tables[name]
 
 
 def has_log(folder: Path) -> bool:
@@ -108,7 +113,7 @@ def read_log(folder: Path | str, tables: Collection[str] | None = None) -> Log:
     except files.OtherFormat:
         raise
     except StorageError:
-        contents = Contents()
+        contents = Contents(Table)
         if not contents.replay(folder / JOURNAL):
             raise
     else:
@@ -117,6 +122,7 @@ def read_log(folder: Path | str, tables: Collection[str] | None = None) -> Log:
             or os.path.getsize(folder / JOURNAL) <= attributes["journal_bytes"]
         ):
             return Log(folder, attributes, columns)
-        contents = Contents(attributes, columns)
+        contents = Contents(Table, attributes, columns)
         contents.replay(folder / JOURNAL, attributes["journal_bytes"])
-    return Log(folder, contents.attributes, contents.columns(tables))
+    wanted = {name: table for name, table in contents.tables.items() if tables is None or name in tables}
+    return Log(folder, contents.attributes, {name: table.columns() for name, table in wanted.items()})

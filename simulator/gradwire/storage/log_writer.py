@@ -1,26 +1,46 @@
 """Writing a run's log: each row to the journal at once, and `metrics.h5` anew from time to time."""
 
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gradwire.errors import StorageError
 from gradwire.storage import files, hdf5, journal
 from gradwire.storage.lock import locked
 from gradwire.storage.log import JOURNAL, METRICS, Contents, has_log
+from gradwire.storage.table import SpillingTable
 
 _TABLES = ("train", "eval", "timers", "collectives", "messages")
+_REPLACED = ("timers", "workers")  # whole, so they may have become shorter
 _SHORTEST_PAUSE_SECONDS = 5.0
 _SHARE_OF_TIME = 0.01  # that rewriting metrics.h5 may take, however long the log gets
+
+
+class _SpilledContents(Contents[SpillingTable]):
+    """Contents whose rows move to a scratch file as they come, so that a long run needs no more memory."""
+
+    def __init__(self, folder: Path, scratch: IO[bytes], *earlier: Any) -> None:
+        super().__init__(partial(SpillingTable, scratch), *earlier)
+        self._folder = folder
+
+    def apply(self, record: journal.Record) -> None:
+        super().apply(record)
+        with files.writing(self._folder):
+            for table in self.tables.values():
+                table.spill()
 
 
 class LogWriter:
     """Goes on from what the folder holds. The caller must hold the folder's lock."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = print) -> None:
-        self._folder, self._contents, self._due = folder, Contents(), 0.0
+        with files.writing(folder):
+            self._scratch = tempfile.TemporaryFile(buffering=0, prefix=".", dir=folder)  # noqa: SIM115
+        self._folder, self._contents, self._due = folder, _SpilledContents(folder, self._scratch), 0.0
         length = self._contents.replay(folder / JOURNAL)
         try:
             published_bytes = hdf5.read(folder / METRICS, ())[0]["journal_bytes"]
@@ -47,7 +67,7 @@ class LogWriter:
     def begin(self, lengths: Mapping[str, int], **attributes: Any) -> None:
         """Cut the tables back to what a checkpoint saw, and set attributes, all in one record."""
         have = self.lengths()
-        if any(have.get(name, 0) < count for name, count in lengths.items() if name != "timers"):
+        if any(have.get(name, 0) < count for name, count in lengths.items() if name not in _REPLACED):
             raise StorageError(
                 f"the log in {self._folder} has lost rows that its checkpoint follows. "
                 "Restore it, or delete the folder `checkpoints` to train again from the start."
@@ -77,12 +97,14 @@ class LogWriter:
         start = time.monotonic()
         self.sync()
         attributes = self._contents.attributes | {"journal_bytes": self._journal.length}
-        hdf5.write(self._folder / METRICS, attributes, self._contents.columns())
+        tables = {name: (len(table), table.blocks()) for name, table in self._contents.tables.items()}
+        hdf5.write(self._folder / METRICS, attributes, tables)
         self._due = start + max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - start) / _SHARE_OF_TIME)
 
     def close(self) -> None:
         """Let go of the journal."""
         self._journal.close()
+        self._scratch.close()
 
     def _write(self, record: journal.Record) -> None:
         self._journal.append(record)
@@ -90,7 +112,7 @@ class LogWriter:
 
     def _rebuild(self) -> int:
         attributes, tables = hdf5.read(self._folder / METRICS, None)
-        self._contents = Contents(attributes, tables)
+        self._contents = _SpilledContents(self._folder, self._scratch, attributes, tables)
         rows = {
             name: {key: values.tolist() for key, values in table.items()} for name, table in tables.items()
         }

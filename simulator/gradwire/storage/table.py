@@ -1,15 +1,19 @@
-"""A table that grows by rows, held as compact columns."""
+"""A table that grows by rows, held as compact columns, in memory or mostly in a scratch file."""
 
 import math
+import os
+import pickle
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Columns = dict[str, NDArray[Any]]
+
+BLOCK_ROWS = 4096
 
 
 class Table:
@@ -64,3 +68,54 @@ class Table:
             column.extend(array(column.typecode, values))
         except TypeError:
             self._columns[name] = array("d", column) + array("d", values)
+
+
+class SpillingTable:
+    """A `Table` whose memory does not grow: `spill` moves all but its last rows to a scratch file, in blocks."""
+
+    def __init__(self, scratch: IO[bytes], columns: Columns | None = None) -> None:
+        self._scratch, self._offsets = scratch, list[int]()
+        # It keeps a row at least, and so knows every column and its type.
+        self._last = Table(columns)
+
+    def __len__(self) -> int:
+        return BLOCK_ROWS * len(self._offsets) + len(self._last)
+
+    def append(self, rows: Mapping[str, Sequence[Any]]) -> None:
+        """Add rows, given as columns of equal length."""
+        self._last.append(rows)
+
+    def cut(self, rows: int) -> None:
+        """Keep the first rows alone."""
+        if (block := max(rows - 1, 0) // BLOCK_ROWS) < len(self._offsets):
+            self._last = Table(self._read(self._offsets[block], self._last.columns()))
+            del self._offsets[block:]
+        self._last.cut(rows - BLOCK_ROWS * len(self._offsets))
+
+    def spill(self) -> None:
+        """Move whole blocks to the file. If that fails, the table is as it was."""
+        if (count := (len(self._last) - 1) // BLOCK_ROWS) < 1:
+            return
+        columns, offsets = self._last.columns(), []
+        for start in range(0, count * BLOCK_ROWS, BLOCK_ROWS):
+            offsets.append(self._scratch.seek(0, os.SEEK_END))
+            block = {name: values[start : start + BLOCK_ROWS] for name, values in columns.items()}
+            unwritten = memoryview(pickle.dumps(block))
+            while unwritten:
+                unwritten = unwritten[self._scratch.write(unwritten) :]
+        self._offsets += offsets
+        self._last = Table({name: values[count * BLOCK_ROWS :] for name, values in columns.items()})
+
+    def blocks(self) -> Iterator[Columns]:
+        """The rows in order, some at a time. Each block has every column."""
+        last = self._last.columns()
+        yield from (self._read(offset, last) for offset in self._offsets)
+        yield last
+
+    def _read(self, offset: int, like: Columns) -> Columns:
+        """A block, with the columns that have been added since, and those that have become floats as floats."""
+        self._scratch.seek(offset)
+        block = pickle.load(self._scratch)  # safe: the file has no name, and only this process writes to it
+        for name in like.keys() - block.keys():
+            block[name] = np.full(BLOCK_ROWS, "" if like[name].dtype == object else math.nan)
+        return {name: block[name].astype(column.dtype) for name, column in like.items()}

@@ -11,6 +11,7 @@ from gradwire.timing.prices import BROADCASTS, Price, decoded_share, price
 from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES, Round, handed
 from gradwire.timing.rounds import Floats, Ints, Leg, Rounds
+from gradwire.timing.workers_file import WorkersFile
 
 _FORWARD, _BACKWARD, _ENCODE = (PHASES.index(phase) for phase in ("forward", "backward", "encode"))
 
@@ -50,10 +51,16 @@ class Clock:
     """Prices rounds from their records. Its cost follows the cohort, not the population."""
 
     def __init__(
-        self, network: Network, compute: Compute, workers: int, seed: int, model: ModelProfile
+        self,
+        network: Network,
+        compute: Compute,
+        workers: int,
+        seed: int,
+        model: ModelProfile,
+        table: WorkersFile | None = None,
     ) -> None:
         self.network, self.compute, self.model = network, compute, model
-        self.population = Population(network, compute, workers, seed)
+        self.population = Population(network, compute, workers, seed, table)
         phases = (model.at(1), model)  # while a backbone is frozen, and afterwards
         self._rates = np.array([compute.rates(each.training_flops) for each in phases])
         self._forward = np.array(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from annotated_types import Ge, Le
 
@@ -17,6 +17,8 @@ ASSUMED_FLOPS_PER_SECOND = 1e11  # about one CPU core: for plans, when no time i
 @dataclass(frozen=True)
 class Compute(Options):
     """How fast the modelled workers are. By default, each is as fast as it was measured to be."""
+
+    rival_keys: ClassVar = (("seconds_per_batch", "flops_per_second"),)
 
     seconds_per_batch: NonNegative | Seconds | None = None  # replaces the measured time of training
     flops_per_second: Positive | None = None  # likewise: by the FLOPs of a batch's two passes

@@ -14,10 +14,13 @@ from gradwire.timing.workers_file import WorkersFile
 class Population:
     """Every method takes an array of worker ids, and gives an array of that shape."""
 
-    def __init__(self, network: Network, compute: Compute, workers: int, seed: int) -> None:
+    def __init__(
+        self, network: Network, compute: Compute, workers: int, seed: int, table: WorkersFile | None = None
+    ) -> None:
+        """`table` stands in for the content of `compute.workers_file`."""
         self._network, self._compute, self._seed = network, compute, seed
         try:
-            self._file = compute.workers_file and WorkersFile.read(compute.workers_file, workers)
+            self.table = table or (compute.workers_file and WorkersFile.read(compute.workers_file, workers))
         except ConfigError as error:
             raise ConfigError(error.problem, "compute.workers_file") from None
 
@@ -60,7 +63,7 @@ class Population:
         return np.exp(spread * normal)
 
     def _listed(self, column: str, workers: Ints, default: float) -> Floats:
-        if not self._file:
+        if not self.table:
             return np.full(workers.shape, float(default))
-        values = self._file.look_up(column, workers)
+        values = self.table.look_up(column, workers)
         return np.where(np.isnan(values), float(default), values)

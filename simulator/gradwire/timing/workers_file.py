@@ -7,7 +7,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -67,6 +67,16 @@ class WorkersFile:
                 f"{path}: there is no worker {workers}. They are numbered from 0 to {workers - 1}."
             )
         return cls(ids, {name: column[order] for name, column in columns.items()})
+
+    @classmethod
+    def from_log(cls, table: dict[str, Any]) -> Self:
+        """From what `for_log` gave."""
+        return cls(table.get("worker"), {name: values for name, values in table.items() if name != "worker"})
+
+    def for_log(self) -> dict[str, list[Any]]:
+        """As the log's table `workers`."""
+        ids = {} if self.ids is None else {"worker": self.ids.tolist()}
+        return ids | {name: values.tolist() for name, values in self.columns.items()}
 
     def look_up(self, column: str, workers: Ints) -> Floats:
         """The workers' entries in a column."""

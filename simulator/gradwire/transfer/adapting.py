@@ -1,6 +1,8 @@
 """A newly built model, given its pretrained weights and its head, and frozen."""
 
 import math
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,7 @@ from torch.nn import functional as F
 
 from gradwire.errors import ConfigError
 from gradwire.flat import evaluating
+from gradwire.personal import personal_names
 from gradwire.resizing import is_narrower, resize
 from gradwire.transfer import weights
 from gradwire.transfer.freezing import freeze
@@ -58,7 +61,8 @@ def adapt(
             _narrow_hidden(module, state, name)
     if source and not meta:
         what = f"{source} does not fit {table.name}"
-        _load(module, state, name, keeps_head=table.head is None, what=what)
+        loaded = _load(module, state, name, keeps_head=table.head is None, what=what)
+        _check_not_personal(module, source, loaded)
         if slim:
             _try_slim(module, input_shape, what)
     if hasattr(module, "transform_input") and any(each.startswith("torchvision") for each, _ in history):
@@ -98,8 +102,8 @@ def _try_slim(module: nn.Module, input_shape: tuple[int, ...], what: str) -> Non
         raise ConfigError(f"{what}: {error}. {_ADVICE}", weights.KEY) from None
 
 
-def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, what: str) -> None:
-    """The backbone must be there whole, with nothing left over. The head is loaded only if all of it fits."""
+def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, what: str) -> list[str]:
+    """Load the backbone, which must be there whole, and the head if all of it fits. Gives the names loaded."""
     own = module.state_dict()
     tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
     (backbone, classifier), (own_backbone, own_classifier) = _split(state, head), _split(tensors, head)
@@ -122,12 +126,30 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
             raise ConfigError(f"{what}: its {name} does not hold finite numbers.", weights.KEY)
     own.update(backbone)
     module.load_state_dict(own)
+    return list(backbone)
+
+
+def _check_not_personal(module: nn.Module, source: str, loaded: Collection[str]) -> None:
+    """A run's `model.pt` has only the initial values of the tensors that stayed on its workers."""
+    personal: set[str] = set()
+    for pattern in weights.earlier_config(source).get("personal", ()):
+        with suppress(ConfigError):  # a layer of a head that has been replaced
+            personal |= personal_names(module, [pattern])
+    untrained = [name for name in loaded if name in personal]
+    if untrained and (file := weights.find_file(source)).name == "model.pt":
+        raise ConfigError(
+            f"{file} has untrained values for {_listed(untrained)}, which each worker of that run kept for "
+            f"itself. The trained ones are in {file.with_name('personal.pt')}, by worker. Save model.pt with one "
+            "worker's entries under another name and load that, or replace a personal head with model.head.",
+            weights.KEY,
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 def _misfits(state: State, own: State) -> list[str]:
-    def listed(names: list[str]) -> str:
-        return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-
     def shape(tensor: Tensor) -> str:
         return "×".join(map(str, tensor.shape)) or "one number"
 
@@ -135,8 +157,8 @@ def _misfits(state: State, own: State) -> list[str]:
     unknown = [name for name in state if name not in own]
     other = [name for name in own if name in state and state[name].shape != own[name].shape]
     problems = [f"{n} is {shape(state[n])}, and the model's is {shape(own[n])}" for n in other[:1]]
-    problems += [f"it lacks {listed(missing)}"] if missing else []
-    return problems + ([f"the model has no place for {listed(unknown)}"] if unknown else [])
+    problems += [f"it lacks {_listed(missing)}"] if missing else []
+    return problems + ([f"the model has no place for {_listed(unknown)}"] if unknown else [])
 
 
 def _resampled(positions: Tensor, count: int) -> Tensor:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 from gradwire.accounting import Rows
 from gradwire.dispatcher import Dispatcher
+from gradwire.flat import as_state_dict, on_cpu
 
 SCOPE = "best"  # of the server's state, where checkpoints find it. A plugin's scope starts with "/"
 
@@ -25,13 +26,12 @@ def consider(
     score = [float(accuracy), -float(evaluation[prefix + dispatcher.loss_name][0])]
     if not all(map(math.isfinite, score)) or (state and score <= state["score"]):
         return {}
-    state.update(score=score, model=dispatcher.state_dict())
+    state.update(score=score, model=dict(dispatcher.state_dict()))
     return {"best": dict(evaluation)}
 
 
-def products(server_state: Mapping[str, Mapping[str, Any]]) -> dict[str, object]:
+def products(server_state: Mapping[str, Mapping[str, Any]], module: nn.Module) -> dict[str, object]:
     """`best.pt`, if a model has been kept."""
     if not (state := server_state.get(SCOPE)):
         return {}
-    tensors = state["model"].items()
-    return {"best.pt": {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in tensors}}
+    return {"best.pt": as_state_dict(module, on_cpu(state["model"]))}

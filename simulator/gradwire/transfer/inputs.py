@@ -18,13 +18,13 @@ _KEY = "model.normalisation"
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm's, and transformers'
 
 
-def normalised(data: Data, choice: Choice | None, source: str | None) -> Data:
+def normalised(data: Data, choice: Choice | None, source: str | None, torchvision_name: str | None) -> Data:
     """`data` normalised as `choice` says, or else as the weights in `source` were trained, if that is known."""
     if choice == "data" or not (choice or (source and data.train.normalisation)):
         return data
     if data.train.normalisation is None:
         raise ConfigError("is for 8-bit images, and this data is used as it is. Leave it out.", _KEY)
-    wanted = IMAGENET if choice == "imagenet" else choice or trained_with(source or "")
+    wanted = IMAGENET if choice == "imagenet" else choice or trained_with(source or "", torchvision_name)
     if wanted and wanted.fits(data.input_shape[0]):
         return data.map(lambda split: split.normalised(wanted))
     if choice:
@@ -32,10 +32,13 @@ def normalised(data: Data, choice: Choice | None, source: str | None) -> Data:
     return data  # weights for other channels are refused when they are loaded
 
 
-def trained_with(source: str) -> Normalisation | None:
+def trained_with(source: str, torchvision_name: str | None) -> Normalisation | None:
     """From an earlier run's log, or from the description that is published beside the weights."""
+    if source.startswith("torchvision") and torchvision_name is None:
+        return IMAGENET  # such weights are refused when they are loaded
     if source.startswith("torchvision"):
-        return IMAGENET
+        transform = weights.in_torchvision(source, torchvision_name).transforms()
+        return Normalisation(transform.mean, transform.std)
     if folder := weights.run_folder(source):
         from gradwire.storage.log import read_log  # slow to import
 

@@ -60,14 +60,17 @@ def run_folder(source: str) -> Path | None:
     return folder if os.path.isabs(source) and os.path.isfile(folder / "metrics.h5") else None
 
 
-def earlier_model(source: str) -> dict[str, Any] | None:
-    """The `[model]` table of the run whose folder this source is, or is in."""
-    if not (folder := run_folder(source)):
-        return None
-    try:
-        return dict(tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["model"])
-    except (OSError, ValueError, KeyError):
-        return None
+def earlier_config(source: str) -> dict[str, Any]:
+    """The config of the run whose folder this source is, or is in. Empty if there is no such run."""
+    if folder := run_folder(source):
+        with suppress(OSError, ValueError):
+            return tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))
+    return {}
+
+
+def earlier_model(source: str) -> dict[str, Any]:
+    """That config's `[model]` table."""
+    return dict(earlier_config(source).get("model", {}))
 
 
 def architecture(source: str) -> str:
@@ -82,7 +85,7 @@ def lineage(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     seen = {""}
     while source not in seen:
         seen.add(source)
-        table = earlier_model(source) or {}
+        table = earlier_model(source)
         yield source, table
         source = table.get("weights", "")
 
@@ -99,7 +102,7 @@ def digest(source: str) -> str | None:
 def read(source: str, torchvision_name: str | None) -> State:
     """The tensors of a source, by the names that it has for them. No code is run from a file."""
     if source.startswith("torchvision"):
-        return _read_file(_from_torchvision(source.partition(":")[2] or "DEFAULT", torchvision_name))
+        return _read_file(_download(in_torchvision(source, torchvision_name).url))
     return _read_file(from_hub(source[3:]) if source.startswith("hf:") else find_file(source))
 
 
@@ -119,7 +122,8 @@ def find_file(source: str) -> Path:
     raise ConfigError(f"{path} holds none of model.pt, {', '.join(_HUB_FILES)}. Name the file itself.", KEY)
 
 
-def _from_torchvision(tag: str, name: str | None) -> Path:
+def in_torchvision(source: str, name: str | None) -> Any:
+    """torchvision's description of these weights for its model `name`."""
     if name is None:
         raise ConfigError(
             'torchvision has weights for its own models only, such as model.name = "torchvision/resnet18".',
@@ -127,10 +131,13 @@ def _from_torchvision(tag: str, name: str | None) -> Path:
         )
     from torchvision.models import get_model_weights
 
-    known = get_model_weights(name).__members__
+    tag, known = source.partition(":")[2] or "DEFAULT", get_model_weights(name).__members__
     if tag not in known:
         raise ConfigError(f'torchvision has no weights "{tag}" for {name}. {suggest(tag, known)}', KEY)
-    url: str = known[tag].url
+    return known[tag]
+
+
+def _download(url: str) -> Path:
     file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     checksum = torch.hub.HASH_REGEX.search(file.name)
     try:

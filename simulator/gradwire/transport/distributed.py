@@ -19,6 +19,7 @@ from gradwire.transport.base import Transport
 # The library cannot tell a slow rank from a stalled one, so the runner's watchdog judges that instead.
 _PATIENCE = timedelta(days=30)
 _TAG = 0x6777  # keeps these messages apart from any that the caller sends in the same group
+_PROBE_TAG = _TAG + 1  # nothing is ever sent with it
 
 
 class Distributed(Transport):
@@ -120,5 +121,22 @@ class Distributed(Transport):
         try:
             yield
         except RuntimeError as error:
-            cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". ")[0]
+            if not self._is_cut(error):
+                raise
+            cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
             raise LostContact(f"lost contact with another rank ({cause}).") from None
+
+    def _is_cut(self, error: RuntimeError) -> bool:
+        """Whether the error came from a broken connection.
+
+        gloo's errors are all of one type. But it refuses at once to wait for a rank whose connection has closed.
+        """
+        group = self.group or dist.group.WORLD
+        if self.device.type != "cpu" or not group:
+            return isinstance(error, dist.DistNetworkError | dist.DistBackendError)
+        try:
+            for rank in set(range(self.size)) - {self.rank}:
+                group.recv([torch.empty(1)], rank, _PROBE_TAG)
+        except RuntimeError:
+            return True
+        return False

@@ -1,0 +1,76 @@
+"""Telling apart runs of one config that were made from different data or code."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradwire_experiments import labels
+from gradwire_experiments.report.results import Run
+
+MARKS = ("dataset", "normalisation", "code", "corrected", "horizon")
+
+
+def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
+    """The groups of runs that had the same inputs, each with the `MARKS` for its label if there are several."""
+    groups: dict[str, tuple[dict[str, Any], list[Run]]] = {}
+    started = [run for run in runs if run.environment]
+    for run, dataset, code in zip(started, datasets(started), _code(started), strict=True):
+        marks: dict[str, Any] = {
+            "dataset": dataset,
+            "normalisation": _short(run.environment.get("normalisation")),
+            "code": code,
+            "corrected": run.corrections or "no",
+            "horizon": run.horizon if _follows_horizon(run.config) else None,
+        }
+        groups.setdefault(json.dumps(marks), (marks, []))[1].append(run)
+    if len(groups) < 2:
+        return [({}, runs)]
+    found = list(groups.values())
+    files = [Path(own[0].config["data"].get("path", "")).name for _, own in found]
+    named = all(files) and len(set(files)) == len({marks["dataset"] for marks, _ in found})
+    normalisations = {(marks["dataset"], marks["normalisation"]) for marks, _ in found}
+    follows_data = len(normalisations) == len(dict(normalisations))  # then the label need not show both
+    for (marks, _), file in zip(found, files, strict=True):
+        marks["dataset"] = file if named else marks["dataset"][:6]
+        marks["normalisation"] = None if follows_data else marks["normalisation"]
+    for run in runs:
+        if not run.environment:
+            fitting = [own for _, own in found if own[0].config["data"] == run.config["data"]]
+            (fitting or [found[-1][1]])[-1].append(run)
+    return found
+
+
+def datasets(runs: Sequence[Run]) -> list[str]:
+    """A digest of each run's data."""
+    return _finest([(run.environment.get("data", ""), run.environment.get("data_digest")) for run in runs])
+
+
+def _code(runs: Sequence[Run]) -> list[str]:
+    pairs = []
+    for run in runs:
+        named, whole = run.environment.get("files", {}), run.environment.get("file_digests")
+        earlier = run.environment.get("earlier_files")
+        coarse = "+".join(digest[:6] for digest in named.values()) if not earlier else "mixed"
+        pairs.append((coarse, None if whole is None else "mixed-" * bool(earlier) + _short([whole, earlier])))
+    return _finest(pairs)
+
+
+def _finest(digests: Sequence[tuple[str, str | None]]) -> list[str]:
+    """Of each pair of a coarse and a fine digest, the fine one.
+
+    The first release's runs have only a coarse one. They join the later runs that share it, if those agree.
+    """
+    finer: dict[str, set[str]] = {}
+    for coarse, fine in digests:
+        finer.setdefault(coarse, set()).update([fine] if fine else [])
+    return [fine or (min(finer[coarse]) if len(finer[coarse]) == 1 else coarse) for coarse, fine in digests]
+
+
+def _short(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def _follows_horizon(config: Mapping[str, Any]) -> bool:
+    return any(key.endswith("schedule.name") and name != "constant" for key, name in labels.flatten(config))
