@@ -20,7 +20,8 @@ class Population:
         """`table` stands in for the content of `compute.workers_file`."""
         self._network, self._compute, self._seed = network, compute, seed
         try:
-            self.table = table or (compute.workers_file and WorkersFile.read(compute.workers_file, workers))
+            path = compute.workers_file
+            self.table = table or (WorkersFile.read(path, workers) if path else None)
         except ConfigError as error:
             raise ConfigError(error.problem, "compute.workers_file") from None
 
