@@ -90,8 +90,8 @@ def be_rank(model: dict[str, Any], rounds: int, folder: Path) -> None:
     import psutil
 
     from gradwire import Settings, Simulation
+    from gradwire.comm.transport import connect
     from gradwire.data.source import Source
-    from gradwire.transport import connect
     from gradwire_experiments import run
     from gradwire_experiments.timing import calibration
 

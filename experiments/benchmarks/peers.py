@@ -17,7 +17,7 @@ import measuring
 import torch
 from measuring import Result, spread
 
-from gradwire_experiments import limits
+from gradwire_experiments.processes import limits
 
 HERE = Path(__file__).parent
 # A round of F: 2,500 images, forward and backward. The first convolution needs no gradient for its input.

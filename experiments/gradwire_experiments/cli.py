@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from gradwire.errors import GradwireError, GradwireWarning
-from gradwire_experiments import exits
 from gradwire_experiments.commands import (
     calibrate,
     check,
@@ -21,6 +20,7 @@ from gradwire_experiments.commands import (
     sweep,
     timing,
 )
+from gradwire_experiments.processes import exits
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -12,17 +12,17 @@ from torch.distributed import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.comm.ledger import merge
+from gradwire.comm.transport import Distributed
 from gradwire.errors import ConfigError
-from gradwire.group import Group
-from gradwire.host import Host
 from gradwire.layout import Layout
-from gradwire.ledger import merge
-from gradwire.plugins import Aggregator
-from gradwire.settings import Settings
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.rounds.settings import Settings
 from gradwire.storage import blobs, files
 from gradwire.storage.worker_state import WorkerState
 from gradwire.timer import Timer
-from gradwire.transport import Distributed
 
 
 class DDPHook:

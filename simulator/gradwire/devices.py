@@ -5,11 +5,23 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
 from gradwire.errors import ConfigError
-from gradwire.xla import is_xla
+
+
+def is_xla(device: torch.device | str) -> bool:
+    """Whether this names XLA. Raises `ConfigError` if it does, and torch_xla is missing."""
+    if str(device).lower() != "xla":
+        return False
+    if not find_spec("torch_xla"):
+        advice = (
+            "pip install 'gradwire[xla]', in an environment of its own, since it fixes PyTorch's version."
+        )
+        raise ConfigError(f'"xla" needs torch_xla: {advice}', "device")
+    return True
 
 
 def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:

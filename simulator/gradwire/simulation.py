@@ -9,36 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire import wire
-from gradwire.accounting import Course, Rows, round_rows
-from gradwire.collectives import SkipRound
+from gradwire.comm import wire
+from gradwire.comm.collectives import PerWorker, SkipRound
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.comm.transport import Transport
+from gradwire.config.options import convert, parts
 from gradwire.data import Data, Partition
 from gradwire.data.examples import spread
 from gradwire.devices import tuned
-from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError, Diverged
-from gradwire.evaluation import Evaluator
-from gradwire.group import Group
-from gradwire.host import Host
 from gradwire.launcher import warn
 from gradwire.models import Model
-from gradwire.objective import Loss, Metrics
-from gradwire.optimizers import Optimizer
-from gradwire.options import convert, parts
-from gradwire.participation import turnout
-from gradwire.plugins import PerWorker
-from gradwire.probe import Traffic, probe
+from gradwire.plugins.optimizer import Optimizer
 from gradwire.randomness import borrowed_globals, numpy_rng
-from gradwire.server import Server
-from gradwire.settings import DEFAULT_ROUNDS, Settings
+from gradwire.rounds.accounting import Course, round_rows
+from gradwire.rounds.evaluation import Evaluator
+from gradwire.rounds.participation import turnout
+from gradwire.rounds.probe import Traffic, probe
+from gradwire.rounds.server import Server
+from gradwire.rounds.settings import DEFAULT_ROUNDS, Settings
+from gradwire.storage.table import Rows
 from gradwire.storage.worker_state import WorkerState
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.objective import Loss, Metrics
 from gradwire.timer import Timer, now
 from gradwire.timing.clock import Clock
 from gradwire.timing.flops import profile_model
-from gradwire.trainer import Correction, Trainer, is_finite
 from gradwire.transfer import best
 from gradwire.transfer.backbone import Backbone
-from gradwire.transport import Transport
+from gradwire.workers.trainer import Correction, Trainer, is_finite
 
 
 class Simulation:

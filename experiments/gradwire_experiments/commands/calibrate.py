@@ -25,7 +25,7 @@ def calibrate(
     Start it with mpirun or torchrun: the links are those between their processes.
     """
     from gradwire import Size, launcher
-    from gradwire.options import convert
+    from gradwire.config.options import convert
 
     started = launcher.detect()
     if not started or started.size == 1:
@@ -34,9 +34,9 @@ def calibrate(
             "or `torchrun --nproc-per-node 2 --no-python gradwire calibrate`."
         )
 
+    from gradwire.comm.transport import connect
     from gradwire.devices import find_device, tuned
     from gradwire.storage import files
-    from gradwire.transport import connect
     from gradwire_experiments.timing import calibration
 
     fault = None  # it waits until the ranks are connected, so that one of them speaks for all

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gradwire_experiments import exits
+from gradwire_experiments.processes import exits
 
 
 def check(
@@ -22,7 +22,7 @@ def check(
 ) -> None:
     """Test a plugin against the contract, and measure it. Exits with 1 if a check fails."""
     from gradwire.testing.conformance import examine
-    from gradwire_experiments import overrides
+    from gradwire_experiments.config import overrides
 
     report = examine(overrides.apply({"name": plugin}, options or ()), workers=workers, measure=True)
     if as_json:

@@ -24,8 +24,8 @@ def export(
 ) -> None:
     """Write runs' logs as CSV, or for TensorBoard."""
     from gradwire.storage import files
-    from gradwire_experiments.labels import printable
     from gradwire_experiments.report import exports
+    from gradwire_experiments.results.labels import printable
 
     if table and tensorboard and not csv:
         raise ConfigError("chooses the table for --csv. TensorBoard gets train and eval.", "--table")

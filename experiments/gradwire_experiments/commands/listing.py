@@ -23,7 +23,7 @@ def listing(
 
     Each plugin comes with its options, defaults and paper.
     """
-    from gradwire_experiments import catalogue
+    from gradwire_experiments.config import catalogue
 
     entries = catalogue.entries(which)
     if as_json:

@@ -52,7 +52,7 @@ def plan(
 
     The stages are cut and placed so that the slowest is as fast as it can be.
     """
-    from gradwire.options import convert
+    from gradwire.config.options import convert
     from gradwire_experiments.planning import display, documents, planner, profiles
 
     choices: dict[str, Any] = {
@@ -83,7 +83,7 @@ def plan(
                 raise ConfigError(f"needs a model, but {source} is a profile of one fixed micro-batch.", flag)
         graph = profiles.read_profile(Path(os.path.expanduser(source)))
     else:
-        from gradwire_experiments import overrides  # it imports torch, which a profile does without
+        from gradwire_experiments.config import overrides  # it imports torch, which a profile does without
 
         per_replica = stages or len(hardware.devices) // replicas
         microbatches = microbatches or planner.usual_microbatches(per_replica, batch_size)

@@ -53,7 +53,7 @@ def report(
 
     It writes a table, figures for a paper, and a page. The runs may still be going.
     """
-    from gradwire.options import convert
+    from gradwire.config.options import convert
     from gradwire_experiments.report import comparison, generations, notes, results, selection, tables
 
     traffic = convert("--bytes", Literal["up", "down", "both"], traffic)
@@ -71,8 +71,8 @@ def report(
             print()
             tables.show(by_generation)
     if write:
-        from gradwire_experiments.labels import printable
         from gradwire_experiments.report import writing
+        from gradwire_experiments.results.labels import printable
 
         names = [place.resolve().name for place in places]
         writing.write(

@@ -45,7 +45,8 @@ def run(
     Under mpirun or torchrun it uses their processes. The results are the same on any number of them.
     """
     from gradwire.storage.log import read_log
-    from gradwire_experiments import config_files, summary
+    from gradwire_experiments.config import config_files
+    from gradwire_experiments.results import summary
 
     changes = list(overrides or ())
     if config and "=" in config and not Path(config).exists():
@@ -57,7 +58,7 @@ def run(
     first = not (started and started.rank)
 
     try:
-        from gradwire_experiments import estimate, runner
+        from gradwire_experiments.training import estimate, runner
 
         if dry_run:
             needs = estimate.dry_run(config, changes, out, procs or "auto")

@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from gradwire import launcher
 from gradwire.errors import Interrupted
-from gradwire_experiments import exits
+from gradwire_experiments.processes import exits
 
 
 def sweep(
@@ -46,12 +46,12 @@ def sweep(
 
     Under mpirun or torchrun, each rank takes whole runs as it comes free.
     """
-    from gradwire_experiments import config_files
+    from gradwire_experiments.config import config_files
 
     if config is None:
         raise BadParameter(f"name a sweep file, or a shipped sweep: {', '.join(config_files.sweeps())}.")
     try:
-        from gradwire_experiments.labels import printable
+        from gradwire_experiments.results.labels import printable
         from gradwire_experiments.sweep.display import tally
         from gradwire_experiments.sweep.launch import run_sweep
 

@@ -48,7 +48,7 @@ def timing(
 
     It reads their logs, and can change the workers too. What no option changes stays as it was in the run.
     """
-    from gradwire.options import convert
+    from gradwire.config.options import convert
     from gradwire.storage import files
     from gradwire_experiments.timing import analysis, staged
     from gradwire_experiments.timing.logged import cannot_retime, read_runs
@@ -115,7 +115,7 @@ def timing(
 
 
 def _network_keys(path: Path) -> dict[str, Any]:
-    from gradwire.text import read_text
+    from gradwire.config.text import read_text
 
     try:
         table = tomllib.loads(read_text(path)).get("network")

@@ -8,8 +8,8 @@ import numpy as np
 from rich.cells import cell_len
 
 from gradwire import Seconds, Size
-from gradwire_experiments.labels import printable
 from gradwire_experiments.planning.plans import Plan
+from gradwire_experiments.results.labels import printable
 
 SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe"}
 _LETTERS = "fFbBx+."

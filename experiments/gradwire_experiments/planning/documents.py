@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from gradwire.config.text import read_text
 from gradwire.errors import ConfigError
 from gradwire.storage import files
-from gradwire.text import read_text
 
 FORMAT_VERSION = 1  # of profiles and plans
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gradwire import registry
-from gradwire.data.functions import load_function
+from gradwire.config import registry
+from gradwire.config.functions import load_function
 from gradwire.devices import find_device, tuned
 from gradwire.errors import ConfigError
 from gradwire.models import Model

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from matplotlib.patches import Patch
 
-from gradwire_experiments import figures
-from gradwire_experiments.labels import printable
 from gradwire_experiments.planning.display import SCHEDULES
 from gradwire_experiments.planning.plans import Plan
+from gradwire_experiments.results import figures
+from gradwire_experiments.results.labels import printable
 from gradwire_experiments.timing.tables import time_unit
 
 COLOURS = {"forward": figures.SKY, "backward": figures.BLUE, "all-reduce": figures.VERMILION}

@@ -9,7 +9,7 @@ from gradwire_algorithms.planning.chain import Chain
 from gradwire_algorithms.planning.cluster import Cluster
 from gradwire_algorithms.planning.costs import Hardware, Problem, Schedule
 from gradwire_algorithms.planning.parmesan import solve
-from gradwire_experiments.config_files import read_table
+from gradwire_experiments.config.config_files import read_table
 from gradwire_experiments.planning.plans import Plan, describe
 
 OptimizerName = Literal["sgd", "momentum", "adam"]

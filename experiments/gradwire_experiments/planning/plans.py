@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradwire.options import Count
+from gradwire.config.options import Count
+from gradwire.config.text import read_text
 from gradwire.pipeline.graph import OperatorGraph
-from gradwire.text import read_text
 from gradwire_algorithms.planning.costs import Problem, Schedule, Split
 from gradwire_algorithms.planning.parmesan import Solution, even_split
 from gradwire_algorithms.planning.schedules import Step, timetable

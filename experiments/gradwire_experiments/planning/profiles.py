@@ -14,11 +14,11 @@ from typing import Any
 import platformdirs
 
 import gradwire
-from gradwire import registry
+from gradwire.config import registry
+from gradwire.config.text import read_text
 from gradwire.errors import ConfigError, GradwireError
 from gradwire.pipeline.graph import OperatorGraph
 from gradwire.pipeline.pipedream import parse_pipedream
-from gradwire.text import read_text
 from gradwire_experiments.planning import documents
 
 
@@ -93,9 +93,7 @@ def profile_of(request: Request, cached: bool = True) -> OperatorGraph:
 def _versions() -> list[str]:
     """Of all the code that a built-in model's profile depends on."""
     engine = Path(gradwire.__file__).parent
-    sources = [
-        path for part in ("models", "pipeline", "timing", "transfer") for path in engine.glob(f"{part}/*.py")
-    ]
+    sources = [path for part in ("models", "pipeline", "timing") for path in engine.glob(f"{part}/**/*.py")]
     sources = [*sorted(sources), Path(__file__).with_name("models.py")]
     versions = [hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()]
     for package in ("torch", "torchvision", "transformers"):

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from gradwire.storage.table import Columns
-from gradwire_experiments.metric import Metric
 from gradwire_experiments.report.methods import LEARNING_RATES, Method, methods
 from gradwire_experiments.report.results import AS_LOGGED, COSTS, LOSSES, Run, Timing
 from gradwire_experiments.report.selection import tuned_keys
+from gradwire_experiments.results.metric import Metric
 
 Row = dict[str, Any]
 

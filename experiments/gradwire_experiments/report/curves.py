@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from gradwire.timing.rounds import Floats
-from gradwire_experiments import labels
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.results import Run
+from gradwire_experiments.results import labels
 
 MOST_LINES = 10
 _MOST_POINTS = 400

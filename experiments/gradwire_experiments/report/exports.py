@@ -8,9 +8,9 @@ from typing import Any
 
 from gradwire.errors import GradwireError
 from gradwire.storage import files
-from gradwire_experiments.finding import find
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.results import running_totals
+from gradwire_experiments.results.finding import find
 
 EVENTS = "events.out.tfevents.0.gradwire"  # always the same, so that exporting again replaces it
 _BOOKKEEPING = ("round", "in_step", "layerwise")

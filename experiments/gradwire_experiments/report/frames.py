@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from gradwire.errors import ConfigError, suggest
-from gradwire_experiments import labels
-from gradwire_experiments.finding import find
 from gradwire_experiments.report import results
 from gradwire_experiments.report.methods import LEARNING_RATES, grouped
+from gradwire_experiments.results import labels
+from gradwire_experiments.results.finding import find
 
 TABLES = (
     "runs",

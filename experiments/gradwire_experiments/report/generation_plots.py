@@ -10,11 +10,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from gradwire.storage.log import read_log
 from gradwire.storage.table import Columns
-from gradwire_experiments import figures, labels
 from gradwire_experiments.report import curves, furniture, generations
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.pictures import Canvas
 from gradwire_experiments.report.results import Run
+from gradwire_experiments.results import figures, labels
 
 _MOST_METHODS, _MOST_NAMED_LAYERS = 3, 45
 _PARTS = {"kept": figures.BLUE, "redrawn": figures.VERMILION}

@@ -8,12 +8,12 @@ from operator import itemgetter
 import numpy as np
 
 from gradwire.storage.table import Columns
-from gradwire_experiments.metric import Metric
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison, Row
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.results import LOSSES
 from gradwire_experiments.report.tables import NOTHING, Sheet, mean_and_deviation
+from gradwire_experiments.results.metric import Metric
 
 NETWORKS = {"Dense": "", "Slim": "slim_"}  # and what their columns begin with
 _TITLES = {"top1_accuracy": "top-1", "top5_accuracy": "top-5", **dict.fromkeys(LOSSES, "loss")}

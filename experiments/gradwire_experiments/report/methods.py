@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire_experiments import labels
-from gradwire_experiments.finding import STATUSES
-from gradwire_experiments.metric import Metric
 from gradwire_experiments.report.results import LOSSES, Run
 from gradwire_experiments.report.versions import versions
+from gradwire_experiments.results import labels
+from gradwire_experiments.results.finding import STATUSES
+from gradwire_experiments.results.metric import Metric
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable
 
-from gradwire_experiments import labels
-from gradwire_experiments.labels import short, shown, some
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import LEARNING_RATES, tally
 from gradwire_experiments.report.versions import MARKS, datasets
+from gradwire_experiments.results import labels
+from gradwire_experiments.results.labels import short, shown, some
 
 # These make a method; the rest is the setting.
 _OWN_TABLES = ("algorithm", "aggregator", "downlink", "evolution")

@@ -9,12 +9,12 @@ from typing import Any
 
 import jinja2
 
-from gradwire_experiments import labels
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import tally
 from gradwire_experiments.report.pictures import Picture
 from gradwire_experiments.report.tables import NOTHING, Sheet
+from gradwire_experiments.results import labels
 
 
 def page(

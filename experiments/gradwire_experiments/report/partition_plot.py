@@ -8,11 +8,11 @@ from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
 from gradwire.storage.log import read_log
-from gradwire_experiments import figures, labels
 from gradwire_experiments.report import furniture
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.pictures import Canvas
 from gradwire_experiments.report.results import Run
+from gradwire_experiments.results import figures, labels
 
 _MOST_PARTITIONS, _MOST_WORKERS = 3, 100
 

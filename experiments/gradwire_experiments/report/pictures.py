@@ -24,7 +24,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from gradwire.storage import files
-from gradwire_experiments import figures, limits
+from gradwire_experiments.processes import limits
+from gradwire_experiments.results import figures
 
 Job = Callable[[], None]  # draws a figure on the canvas, if there is something to show in it
 

@@ -12,14 +12,14 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from gradwire import Bandwidth, GradwireError
 from gradwire.storage.log import read_log
-from gradwire_experiments import figures, labels
-from gradwire_experiments.metric import Metric
 from gradwire_experiments.report import curves, furniture, generation_plots, partition_plot
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import LEARNING_RATES, Method
 from gradwire_experiments.report.pictures import Canvas, Picture
 from gradwire_experiments.report.results import LOSSES, Run, Timing
 from gradwire_experiments.report.tables import BYTES_TITLES
+from gradwire_experiments.results import figures, labels
+from gradwire_experiments.results.metric import Metric
 from gradwire_experiments.timing.analysis import Prediction
 from gradwire_experiments.timing.logged import LoggedRun
 from gradwire_experiments.timing.plots import draw_split

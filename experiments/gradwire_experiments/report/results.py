@@ -10,8 +10,8 @@ import numpy as np
 
 from gradwire.storage.table import Columns
 from gradwire.timing.profile import ModelProfile
-from gradwire_experiments.finding import Found, find
-from gradwire_experiments.stored_configs import Defaults, completed, merged
+from gradwire_experiments.results.finding import Found, find
+from gradwire_experiments.results.stored_configs import Defaults, completed, merged
 from gradwire_experiments.timing.logged import Setup
 from gradwire_experiments.timing.retiming import retimed
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradwire import registry
+from gradwire.config import registry
 from gradwire.errors import ConfigError, suggest
-from gradwire_experiments import labels
-from gradwire_experiments.finding import find
-from gradwire_experiments.labels import short, shown, some
 from gradwire_experiments.report.methods import LEARNING_RATES
 from gradwire_experiments.report.results import Run
-from gradwire_experiments.stored_configs import completed, merged
+from gradwire_experiments.results import labels
+from gradwire_experiments.results.finding import find
+from gradwire_experiments.results.labels import short, shown, some
+from gradwire_experiments.results.stored_configs import completed, merged
 
 
 def selected(folders: Sequence[Path], conditions: Sequence[str]) -> set[Path]:

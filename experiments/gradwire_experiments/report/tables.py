@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gradwire.units import Seconds, Size
-from gradwire_experiments.labels import printable, short, shown
-from gradwire_experiments.metric import Metric
+from gradwire.config.units import Seconds, Size
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.notes import notes as cautions
-from gradwire_experiments.terminal import print_table
+from gradwire_experiments.results.labels import printable, short, shown
+from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.terminal import print_table
 
 NOTHING, EDGE = "–", "†"
 BYTES_TITLES = {"up": "Bytes up", "down": "Bytes down", "both": "Bytes up + down"}

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradwire_experiments import labels
 from gradwire_experiments.report.results import Run
+from gradwire_experiments.results import labels
 
 MARKS = ("dataset", "normalisation", "code", "corrected", "horizon")
 

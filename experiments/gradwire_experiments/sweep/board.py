@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradwire.storage import files
-from gradwire_experiments import sentinel
-from gradwire_experiments.progress import Progress
+from gradwire_experiments.processes import sentinel
+from gradwire_experiments.training.progress import Progress
 
 if TYPE_CHECKING:
-    from gradwire.accounting import Rows
     from gradwire.simulation import Simulation
-    from gradwire_experiments.config import Config
+    from gradwire.storage.table import Rows
+    from gradwire_experiments.config.run_config import Config
 
 Note = dict[str, Any]  # status, and some of: round, rounds, first_round, message, warnings
 

@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from gradwire.comm.transport import Transport
 from gradwire.data import Data
 from gradwire.errors import GradwireError
 from gradwire.simulation import Simulation
 from gradwire.storage.log import Log, has_log, read_log
-from gradwire.transport import Transport
-from gradwire_experiments import continuing, estimate, forking, inputs, job, limits
-from gradwire_experiments.config import Config
-from gradwire_experiments.folder import check_length, is_finished
-from gradwire_experiments.labels import flatten
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import limits
+from gradwire_experiments.results.labels import flatten
 from gradwire_experiments.sweep.forked import Child
 from gradwire_experiments.sweep.grid import Point
 from gradwire_experiments.sweep.work import Datasets
+from gradwire_experiments.training import continuing, estimate, inputs, job
+from gradwire_experiments.training.folder import check_length, is_finished
+from gradwire_experiments.training.process_count import process_count
 
 _PROCESS_BYTES = 100 * 2**20  # that a forked process soon has of its own, besides its tensors
 
@@ -110,7 +112,7 @@ def _set_up(alike: Runs, data: Data, processes: int | None) -> Trial:
     one, two = (estimate.needs(config, sim, folder, 1, here) for here in (1, 2))
     one.check()
     each = max(two.memory_bytes - one.memory_bytes, 0)
-    useful = processes or forking.count(sim, None)
+    useful = processes or process_count(sim, None)
     trial = Trial(one.memory_bytes - each, each + _PROCESS_BYTES, job.fewest_processes(sim), useful)
     digests = inputs.DataDigests(config, sim.dispatcher.data)
     for point, place in alike:

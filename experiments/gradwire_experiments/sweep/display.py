@@ -13,11 +13,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from gradwire.config.units import Seconds
 from gradwire.errors import StorageError
 from gradwire.storage.log import read_log
-from gradwire.units import Seconds
-from gradwire_experiments.labels import printable
-from gradwire_experiments.summary import scores
+from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.summary import scores
 from gradwire_experiments.sweep.board import Board, Note
 
 _LINE_SECONDS, _FRAME_SECONDS = 30.0, 0.25

@@ -12,11 +12,13 @@ from typing import Any
 
 from gradwire.errors import ConfigError, StorageError
 from gradwire.storage.log import has_log, read_log
-from gradwire_experiments import folder, schema, sentinel
-from gradwire_experiments.labels import flatten
-from gradwire_experiments.stored_configs import Defaults, completed, look_up, merged
-from gradwire_experiments.sweep import manifest
+from gradwire_experiments.config import schema
+from gradwire_experiments.processes import sentinel
+from gradwire_experiments.results import manifest
+from gradwire_experiments.results.labels import flatten
+from gradwire_experiments.results.stored_configs import Defaults, completed, look_up, merged
 from gradwire_experiments.sweep.grid import Point
+from gradwire_experiments.training import folder
 
 SETTLED = ("finished", "diverged", "stale")  # a sweep leaves these as they are
 

@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from gradwire import launcher
+from gradwire.comm.transport import Alone, Transport
 from gradwire.data import Data
-from gradwire.devices import find_device
+from gradwire.devices import find_device, is_xla
 from gradwire.errors import GradwireError
 from gradwire.storage import files
-from gradwire.transport import Alone, Transport
-from gradwire.xla import is_xla
-from gradwire_experiments import exits, forking, sentinel
-from gradwire_experiments.config import Config
-from gradwire_experiments.job import prepare
-from gradwire_experiments.runner import execute, start
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import exits, forking, sentinel
+from gradwire_experiments.processes.watchdog import Watchdog
 from gradwire_experiments.sweep.board import Poster
 from gradwire_experiments.sweep.work import OUTPUT, Datasets, Ending, Job, attempt
-from gradwire_experiments.watchdog import Watchdog
+from gradwire_experiments.training.job import prepare
+from gradwire_experiments.training.runner import execute, start
 
 T = TypeVar("T")
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradwire import registry
+from gradwire.config import registry
 from gradwire.errors import ConfigError
-from gradwire_experiments import config_files, folder, loading, own_code
-from gradwire_experiments.config import Config
-from gradwire_experiments.overrides import Overrides, parse
-from gradwire_experiments.sweep import manifest
+from gradwire_experiments.config import config_files, loading, own_code
+from gradwire_experiments.config.overrides import Overrides, parse
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.results import manifest
 from gradwire_experiments.sweep.names import name_of
+from gradwire_experiments.training import folder
 
 MOST_RUNS = 10_000
 

@@ -10,20 +10,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gradwire.comm.transport import Alone, Transport
 from gradwire.errors import ConfigError, Interrupted, StorageError
 from gradwire.storage.lock import locked
-from gradwire.transport import Alone, Transport
-from gradwire_experiments import folder, forking, ranks, signals
-from gradwire_experiments.config import Config
-from gradwire_experiments.overrides import Overrides
-from gradwire_experiments.sweep import checks, forked, grid, manifest, teams
+from gradwire_experiments.config.overrides import Overrides
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import forking, signals
+from gradwire_experiments.processes.rank import own_rank
+from gradwire_experiments.processes.watchdog import Watchdog
+from gradwire_experiments.results import manifest
+from gradwire_experiments.sweep import checks, forked, grid, teams
 from gradwire_experiments.sweep.board import Board
 from gradwire_experiments.sweep.display import Display, tally
 from gradwire_experiments.sweep.folders import SETTLED, Outcome, assign, defaults
 from gradwire_experiments.sweep.grid import Point, SweepLike
 from gradwire_experiments.sweep.parts import part_of
 from gradwire_experiments.sweep.work import Datasets, Job
-from gradwire_experiments.watchdog import Watchdog
+from gradwire_experiments.training import folder, ranks
 
 
 def run_sweep(
@@ -53,7 +56,7 @@ def run_sweep(
         dry_run,
     )
     read = partial(grid.points, sweep, overrides, request.out)
-    if ranks.own() is None:
+    if own_rank() is None:
         points = read()
         with signals.noted(impatient=True) as received:
             return _Sweep(request, points, Alone(), None, received).run()

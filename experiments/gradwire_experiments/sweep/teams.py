@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from gradwire.comm.transport import Alone, Transport
 from gradwire.errors import LostContact
-from gradwire.transport import Alone, Transport
-from gradwire_experiments.runner import execute
+from gradwire_experiments.processes.watchdog import Watchdog
 from gradwire_experiments.sweep.board import Poster
 from gradwire_experiments.sweep.work import Datasets, Ending, Job, attempt
-from gradwire_experiments.watchdog import Watchdog
+from gradwire_experiments.training.runner import execute
 
 if TYPE_CHECKING:
-    from gradwire.accounting import Rows
+    from gradwire.storage.table import Rows
 
 _LEFT = "another rank has left the run."
 

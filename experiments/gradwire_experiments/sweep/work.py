@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 
 from gradwire.data import Data
-from gradwire.data.user import UserData
+from gradwire.data.source import UserData
 from gradwire.errors import Diverged, GradwireError, Interrupted
 from gradwire.storage.log import has_log
-from gradwire_experiments import exits, limits, sentinel
-from gradwire_experiments.config import Config
-from gradwire_experiments.folder import log_failure
-from gradwire_experiments.job import load_data
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import exits, limits, sentinel
 from gradwire_experiments.sweep.board import Board
+from gradwire_experiments.training.folder import log_failure
+from gradwire_experiments.training.job import load_data
 
 OUTPUT = "logs/output.txt"  # what a run printed, and its traceback
 Ending = tuple[str, str]  # a status and a message

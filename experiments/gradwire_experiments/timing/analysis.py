@@ -10,9 +10,9 @@ import numpy as np
 
 from gradwire import Bandwidth, ConfigError, Log, Seconds
 from gradwire.timing.rounds import Rounds
-from gradwire_experiments import labels
-from gradwire_experiments.metric import Metric
-from gradwire_experiments.stored_configs import defaults_in, merged
+from gradwire_experiments.results import labels
+from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.stored_configs import defaults_in, merged
 from gradwire_experiments.timing.logged import LoggedRun, Setup
 from gradwire_experiments.timing.retiming import PARTS, Columns, Retimer
 from gradwire_experiments.timing.variants import is_aggregators

@@ -11,9 +11,9 @@ import tomli_w
 import torch
 
 from gradwire import Bandwidth, Seconds, Size
+from gradwire.comm.transport import Transport
 from gradwire.errors import TransportError
 from gradwire.timer import now
-from gradwire.transport import Transport
 
 HEADER = "# Measured by gradwire calibrate"
 _SMALLEST_BYTES, _BATCHES, _BATCH_SECONDS, _LONGEST_SECONDS = 256, 5, 0.04, 0.4

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire import ConfigError, Log, StorageError, registry
+from gradwire import ConfigError, Log, StorageError
+from gradwire.config import registry
 from gradwire.timing.clock import Clock
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
@@ -20,9 +21,9 @@ from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES
 from gradwire.timing.rounds import Ints, Leg, Rounds
 from gradwire.timing.workers_file import WorkersFile
-from gradwire_experiments.finding import find
-from gradwire_experiments.labels import printable
-from gradwire_experiments.stored_configs import Defaults, completed
+from gradwire_experiments.results.finding import find
+from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.stored_configs import Defaults, completed
 
 Table = Mapping[str, NDArray[Any]]
 

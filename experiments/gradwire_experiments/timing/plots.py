@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, PercentFormatter
 
-from gradwire_experiments import figures, labels
+from gradwire_experiments.results import figures, labels
 from gradwire_experiments.timing.analysis import BANDWIDTHS, Prediction, Target
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import Findings, time_unit

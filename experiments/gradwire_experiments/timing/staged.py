@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gradwire import Log, read_log
-from gradwire_experiments.labels import printable
-from gradwire_experiments.summary import time_parts
+from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.summary import time_parts
 from gradwire_experiments.timing.logged import Setup
 
 

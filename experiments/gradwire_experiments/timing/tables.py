@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from gradwire import Bandwidth, Seconds, Size
-from gradwire_experiments.labels import printable
-from gradwire_experiments.terminal import print_table
+from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.terminal import print_table
 from gradwire_experiments.timing.retiming import PARTS
 
 Findings = dict[str, Any]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.patches import Patch
 
-from gradwire_experiments import figures
+from gradwire_experiments.results import figures
 from gradwire_experiments.timing.plots import COLOURS
 from gradwire_experiments.timing.tables import time_unit
 from gradwire_experiments.timing.trace import Span, lane_name

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from gradwire import registry
+from gradwire.config import registry
 from gradwire.data.checks import as_targets
 from gradwire.data.examples import Array
 from gradwire.data.pickles import read_arrays

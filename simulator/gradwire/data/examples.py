@@ -18,6 +18,8 @@ from gradwire.data.normalisation import Normalisation
 Batch = tuple[Tensor, Tensor]
 Array = NDArray[Any]
 
+IGNORED = -100  # the label of a position that counts for nothing, such as a token that was not masked
+
 
 class Examples(ABC):
     """One split of a data set. It never changes: `subset`, `augmented` and `to` give another."""

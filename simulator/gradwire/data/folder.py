@@ -11,12 +11,12 @@ from typing import Annotated, Literal, cast
 import numpy as np
 from annotated_types import Ge
 
+from gradwire.config.options import Fraction
 from gradwire.data.examples import Data
 from gradwire.data.image_files import SUFFIXES, Framing, ImageFiles
 from gradwire.data.source import Pixels, Source
 from gradwire.errors import DataError
 from gradwire.launcher import warn
-from gradwire.options import Fraction
 
 Listing = dict[str, list[tuple[str, int]]]  # each class folder's images: path within the split, and bytes
 

@@ -8,8 +8,8 @@ import torch
 from annotated_types import Le
 from torch import Tensor
 
+from gradwire.config.options import Fraction, NonNegative, Options
 from gradwire.errors import ConfigError
-from gradwire.options import Fraction, NonNegative, Options
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from tokenize import TokenError
 
 import numpy as np
 
-from gradwire import registry
+from gradwire.config import registry
+from gradwire.config.options import Count
 from gradwire.data.checks import ANY_CLASSES, as_targets, count_classes, finite_floats
 from gradwire.data.examples import Array, Data
 from gradwire.data.resident import Arrays, Images, channel_statistics
@@ -16,7 +17,6 @@ from gradwire.data.sharing import Named, shared
 from gradwire.data.source import Source
 from gradwire.errors import DataError
 from gradwire.launcher import warn
-from gradwire.options import Count
 
 _SPLITS = {
     "train": ("train",),

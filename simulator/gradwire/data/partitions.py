@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from gradwire.config.options import Count, Plugin, Positive
 from gradwire.data.examples import Array, Data
 from gradwire.data.shards import Cycle, Runs, Shards
 from gradwire.errors import ConfigError
-from gradwire.options import Count, Plugin, Positive
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The `[data]` table: where a data set comes from, and which part of it a run uses."""
 
+import copy
 import os
 import time
 from abc import ABC, abstractmethod
@@ -12,15 +13,17 @@ import platformdirs
 from annotated_types import Le
 from pydantic import Strict
 
-from gradwire import registry
+from gradwire.config import registry
+from gradwire.config.functions import absolute, load_function, match_arguments, parameters
+from gradwire.config.options import Count, Fraction, Plugin, Positive, option_types, split_name
 from gradwire.data.augmentation import ResizedCrop
 from gradwire.data.examples import Array, Data
 from gradwire.data.file_digests import CLOCK_TICK_NS
 from gradwire.data.partitions import IID, Partition
 from gradwire.data.resized import Resized
+from gradwire.data.user import from_datasets
 from gradwire.errors import ConfigError
-from gradwire.options import Count, Fraction, Plugin, Positive, option_types, split_name
-from gradwire.randomness import numpy_rng
+from gradwire.randomness import keyed_globals, numpy_rng
 
 Amount = Annotated[int, Strict()] | Positive  # a count, or a fraction below 1
 Pixels = Annotated[Count, Le(16_384)]
@@ -59,8 +62,6 @@ class Source(Plugin, ABC):
         if registry.is_reference(name):
             found = registry.load(name)
             if not (isinstance(found, type) and issubclass(found, Source)):
-                from gradwire.data.user import UserData  # a subclass of this class
-
                 return cast(Self, UserData.from_keys({"name": name, **table}, f"{name} has"))
         return super().build(value)
 
@@ -149,6 +150,50 @@ class Source(Plugin, ABC):
         own = {key: getattr(self, key) for key in sorted(self._own_keys())}
         stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return type(self), own, self.location(), files, stamps
+
+
+@dataclass(frozen=True)
+class UserData(Source):
+    """A function that returns two torch Datasets. It gets the table's other keys as its arguments."""
+
+    rest: ClassVar[str | None] = "arguments"
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def check(self) -> None:
+        object.__setattr__(self, "name", absolute(self.name))
+        function = load_function(self.name)
+        for key in ("name", "crop", "min_crop_area", "partition", "subset", "test_subset", "validation"):
+            if key in parameters(function):
+                problem = f'{self.name} has an argument "{key}", which is one of this table\'s own keys.'
+                raise ConfigError(f"{problem} Give the argument another name.", "name")
+        arguments = match_arguments(
+            function, self.arguments, name=self.name, supplied=self._shared(), other_keys=option_types(Source)
+        )
+        object.__setattr__(self, "arguments", arguments)
+
+    def files(self) -> None:
+        """The function may read anything, and its Datasets may keep state, so each run calls it afresh."""
+
+    def read(self) -> Data:
+        with keyed_globals("data"):
+            returned = load_function(self.name)(**self._shared(), **copy.deepcopy(self.arguments))
+        return from_datasets(returned, self.name)
+
+    def _shared(self) -> dict[str, Any]:
+        """The common keys that the function asks for."""
+        declared = parameters(load_function(self.name))
+        shared: dict[str, Any] = {}
+        if "path" in declared and (self.path or declared["path"]):
+            shared["path"] = self.location()
+        for key in ("augment", "image_size"):
+            if key in declared and getattr(self, key) is not None:
+                shared[key] = getattr(self, key)
+        return shared
+
+    def _own_keys(self) -> set[str]:
+        return super()._own_keys() | self._shared().keys()
 
 
 def is_image(shape: tuple[int, ...]) -> bool:

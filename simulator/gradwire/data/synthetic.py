@@ -9,12 +9,11 @@ import numpy as np
 import psutil
 from annotated_types import Ge, Le, MinLen
 
-from gradwire.data.examples import Data
+from gradwire.config.options import Count, NonNegative
+from gradwire.data.examples import IGNORED, Data
 from gradwire.data.resident import Arrays
 from gradwire.data.source import Pixels, Source
 from gradwire.errors import ConfigError
-from gradwire.objective import IGNORED
-from gradwire.options import Count, NonNegative
 from gradwire.randomness import numpy_rng
 
 _MASK = 1  # the token that hides another. Token 0 is left for padding, as in BERT

@@ -1,11 +1,10 @@
-"""The user's own torch Datasets, from a function that returns `(train, test)`."""
+"""The user's own torch Datasets, as the engine's data."""
 
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,69 +16,23 @@ from gradwire.data.augmentation import crop_and_flip
 from gradwire.data.checks import as_targets, count_classes
 from gradwire.data.examples import Array, Batch, Data, Examples, spread
 from gradwire.data.file_digests import file_digests
-from gradwire.data.functions import absolute, load_function, match_arguments, parameters
-from gradwire.data.source import Source
-from gradwire.errors import ConfigError, DataError
-from gradwire.options import option_types
+from gradwire.errors import DataError
 from gradwire.randomness import global_states, keyed_globals, rekey_globals
 
 
-@dataclass(frozen=True)
-class UserData(Source):
-    """A function that returns two torch Datasets. It gets the table's other keys as its arguments."""
-
-    rest: ClassVar[str | None] = "arguments"
-
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict, hash=False)
-
-    def check(self) -> None:
-        object.__setattr__(self, "name", absolute(self.name))
-        function = load_function(self.name)
-        for key in ("name", "crop", "min_crop_area", "partition", "subset", "test_subset", "validation"):
-            if key in parameters(function):
-                problem = f'{self.name} has an argument "{key}", which is one of this table\'s own keys.'
-                raise ConfigError(f"{problem} Give the argument another name.", "name")
-        arguments = match_arguments(
-            function, self.arguments, name=self.name, supplied=self._shared(), other_keys=option_types(Source)
-        )
-        object.__setattr__(self, "arguments", arguments)
-
-    def files(self) -> None:
-        """The function may read anything, and its Datasets may keep state, so each run calls it afresh."""
-
-    def read(self) -> Data:
-        with keyed_globals("data"):
-            returned = load_function(self.name)(**self._shared(), **copy.deepcopy(self.arguments))
-        if not (isinstance(returned, tuple | list) and len(returned) == 2):
-            raise DataError(
-                f"{self.name} must return two Datasets, (train, test), not {_describe(returned)}."
-            )
-        train = DatasetExamples(returned[0], f"{self.name}: the training set")
-        test = DatasetExamples(returned[1], f"{self.name}: the test set")
-        if train.shape != test.shape:
-            raise DataError(
-                f"{self.name}: training inputs have shape {train.shape}, but test inputs {test.shape}."
-            )
-        how = "give the training Dataset an attribute classes"
-        classes = count_classes(train.labels, test.labels, self.name, train.classes, how)
-        as_targets(test.labels, test.where, classes)
-        train.classes = test.classes = classes
-        return Data(train, test, classes, train.shape)
-
-    def _shared(self) -> dict[str, Any]:
-        """The common keys that the function asks for."""
-        declared = parameters(load_function(self.name))
-        shared: dict[str, Any] = {}
-        if "path" in declared and (self.path or declared["path"]):
-            shared["path"] = self.location()
-        for key in ("augment", "image_size"):
-            if key in declared and getattr(self, key) is not None:
-                shared[key] = getattr(self, key)
-        return shared
-
-    def _own_keys(self) -> set[str]:
-        return super()._own_keys() | self._shared().keys()
+def from_datasets(returned: Any, name: str) -> Data:
+    """The data of the pair of Datasets that the function `name` has returned."""
+    if not (isinstance(returned, tuple | list) and len(returned) == 2):
+        raise DataError(f"{name} must return two Datasets, (train, test), not {_describe(returned)}.")
+    train = DatasetExamples(returned[0], f"{name}: the training set")
+    test = DatasetExamples(returned[1], f"{name}: the test set")
+    if train.shape != test.shape:
+        raise DataError(f"{name}: training inputs have shape {train.shape}, but test inputs {test.shape}.")
+    how = "give the training Dataset an attribute classes"
+    classes = count_classes(train.labels, test.labels, name, train.classes, how)
+    as_targets(test.labels, test.where, classes)
+    train.classes = test.classes = classes
+    return Data(train, test, classes, train.shape)
 
 
 class DatasetExamples(Examples):

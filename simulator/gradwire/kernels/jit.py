@@ -80,7 +80,7 @@ def _target() -> object:
     import numba
     from numba.core.registry import cpu_target
 
-    folders = [Path(__file__).parents[1] / name for name in ("kernels", "fast")]
+    folders = [Path(__file__).parents[1] / name for name in ("kernels", "task/fast")]
     sources = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
     processor = cpu_target.target_context.codegen().magic_tuple()
     return numba.__version__, processor, hashlib.sha256(b"".join(sources)).hexdigest()

@@ -2,8 +2,8 @@
 
 from torch import nn
 
+from gradwire.config.options import BelowOne, Count
 from gradwire.models.layers import Classes, Depth, Shape, Width, attention_heads, colour_image, square_image
-from gradwire.options import BelowOne, Count
 
 
 def vit(

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from gradwire.config.options import BelowOne, Count
 from gradwire.errors import ConfigError
 from gradwire.models.layers import Classes, Depth, Shape, Width, attention_heads
-from gradwire.options import BelowOne, Count
 
 
 def bert(

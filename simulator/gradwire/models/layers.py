@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from annotated_types import Le
 from torch import nn
 
+from gradwire.config.options import Count
 from gradwire.data.source import is_image
 from gradwire.errors import ConfigError
-from gradwire.options import Count
 
 Norm = Literal["batch", "group"]
 Shape = tuple[Count, ...]

@@ -9,15 +9,16 @@ from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from gradwire import registry
+from gradwire.config import registry
+from gradwire.config.functions import absolute, load_function, match_arguments, parameters
+from gradwire.config.options import Options, Positive, convert
 from gradwire.data import Data
-from gradwire.data.functions import absolute, load_function, match_arguments, parameters
 from gradwire.errors import ConfigError, suggest
+from gradwire.models.pretrained import weights
+from gradwire.models.pretrained.heads import Head
+from gradwire.models.pretrained.normalisation import Choice, normalised
 from gradwire.models.zoo import MODELS, torchvision_name
-from gradwire.options import Options, Positive, convert
 from gradwire.randomness import keyed_globals
-from gradwire.transfer import inputs, weights
-from gradwire.transfer.heads import Head
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Model(Options):
     name: str = "cnn"
     sync_batchnorm: bool = field(default=False, kw_only=True)
     weights: str | None = field(default=None, kw_only=True)
-    normalisation: inputs.Choice | None = field(default=None, kw_only=True)
+    normalisation: Choice | None = field(default=None, kw_only=True)
     head: Head | None = field(default=None, kw_only=True)
     freeze: bool = field(default=False, kw_only=True)
     unfreeze_after: Positive | None = field(default=None, kw_only=True)  # epochs
@@ -89,7 +90,7 @@ class Model(Options):
 
     def normalised(self, data: Data) -> Data:
         """`data` as this model takes it: by default, normalised as its weights were trained."""
-        return inputs.normalised(data, self.normalisation, self.weights, torchvision_name(self.name))
+        return normalised(data, self.normalisation, self.weights, torchvision_name(self.name))
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
         """A new model on the CPU, whose weights depend on `seed` and this table alone."""
@@ -124,7 +125,7 @@ class Model(Options):
                 f'"{self.name}" must return an nn.Module, not {type(model).__name__}.', "model.name"
             )
         if self.weights or self.head or self.freeze:
-            from gradwire.transfer.adapting import adapt  # it needs this package
+            from gradwire.models.pretrained.adapting import adapt  # it needs this package
 
             with keyed_globals(seed, "head"):
                 outputs = arguments.get("num_classes", classes)

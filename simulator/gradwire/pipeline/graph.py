@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from gradwire.options import Natural, NonNegative
+from gradwire.config.options import Natural, NonNegative
 
 
 @dataclass(frozen=True)

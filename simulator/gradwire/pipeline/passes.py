@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from gradwire.comm.transport import Distributed, Transport
 from gradwire.pipeline.cutting import Piece
 from gradwire.pipeline.settings import Schedule
-from gradwire.transport import Distributed, Transport
 
 Forward = Callable[[int, tuple[Tensor, ...]], tuple[Tensor, ...]]  # (micro-batch, received) -> sent
 Phase = Callable[[str], Any]  # "forward" or "backward" -> a context in which that is computed

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire.accounting import Rows
+from gradwire.storage.table import Rows
 from gradwire.timing.record import Round
 
 _ADDED = ("bytes_up", "bytes_down")

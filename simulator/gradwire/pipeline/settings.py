@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from annotated_types import Le
 
+from gradwire.config.options import Count, Options
+from gradwire.config.units import Size
 from gradwire.errors import ConfigError
-from gradwire.options import Count, Options
-from gradwire.units import Size
 
 if TYPE_CHECKING:
     from gradwire.models import Model
-    from gradwire.settings import Settings
+    from gradwire.rounds.settings import Settings
 
 Schedule = Literal["1f1b", "gpipe"]
 

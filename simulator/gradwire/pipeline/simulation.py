@@ -9,25 +9,25 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.accounting import Rows
+from gradwire.comm.collectives import PerWorker
+from gradwire.comm.group import Group
+from gradwire.comm.transport import Alone, Distributed, Transport
 from gradwire.data import Data, Partition
 from gradwire.data.examples import spread
 from gradwire.devices import tuned
 from gradwire.errors import ConfigError, Diverged
-from gradwire.group import Group
-from gradwire.objective import Loss, Metrics
 from gradwire.pipeline.clock import PipelineClock
 from gradwire.pipeline.rows import StageRound, merge
 from gradwire.pipeline.settings import Schedule
 from gradwire.pipeline.split import FLOPS, Split
 from gradwire.pipeline.stage import StageDispatcher
-from gradwire.plugins import PerWorker
-from gradwire.settings import Settings
+from gradwire.rounds.settings import Settings
 from gradwire.simulation import Simulation
+from gradwire.storage.table import Rows
+from gradwire.task.objective import Loss, Metrics
 from gradwire.timing.clock import Clock
 from gradwire.timing.compute import Compute
 from gradwire.timing.record import Round
-from gradwire.transport import Alone, Distributed, Transport
 
 
 class PipelineSimulation(Simulation):

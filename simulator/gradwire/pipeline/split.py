@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gradwire.dispatcher import Precision
 from gradwire.errors import ConfigError, suggest
-from gradwire.flat import evaluating
 from gradwire.layout import Layout
+from gradwire.models.modes import evaluating
 from gradwire.pipeline.cutting import Cutter, Piece
 from gradwire.pipeline.graph import Work
 from gradwire.pipeline.profiling import META, profile
 from gradwire.pipeline.tracing import Traced, trace
 from gradwire.randomness import keyed_torch
+from gradwire.task.dispatcher import Precision
 from gradwire.timing.profile import ModelProfile
 
 FLOPS = ("forward_flops", "backward_flops")

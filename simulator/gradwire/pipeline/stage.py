@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from gradwire import wire
+from gradwire.comm import wire
+from gradwire.comm.transport import Alone, Transport
 from gradwire.data.examples import Batch, Data, Examples
-from gradwire.dispatcher import Dispatcher
 from gradwire.errors import ConfigError
 from gradwire.pipeline.cutting import Piece
 from gradwire.pipeline.passes import run_pass
 from gradwire.pipeline.settings import Schedule
 from gradwire.pipeline.split import Split
 from gradwire.randomness import Key, borrowed_globals, rekey_torch
+from gradwire.task.dispatcher import Dispatcher
 from gradwire.timer import Timer, now
-from gradwire.trainer import is_finite
-from gradwire.transport import Alone, Transport
+from gradwire.workers.trainer import is_finite
 
 _PLACEHOLDER = "placeholder of an idle stage"
 

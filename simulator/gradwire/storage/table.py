@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Columns = dict[str, NDArray[Any]]
+Rows = dict[str, dict[str, list[Any]]]  # table -> column -> values
 
 BLOCK_ROWS = 4096
 

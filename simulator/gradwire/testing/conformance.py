@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from gradwire import registry
+from gradwire.config import registry
+from gradwire.config.options import Count, convert, split_name
 from gradwire.devices import tuned
 from gradwire.errors import ConfigError, suggest
-from gradwire.options import Count, convert, split_name
-from gradwire.plugins import Aggregator, Algorithm, Compressor
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.plugins.algorithm import Algorithm
+from gradwire.plugins.compressor import Compressor
 from gradwire.testing.replays import replay
 from gradwire.testing.report import Finding, Report
 from gradwire.testing.runs import aggregator_settings, algorithm_settings, unequal_weights

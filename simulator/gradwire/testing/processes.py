@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from gradwire.comm.transport import Alone, Distributed, Transport
 from gradwire.errors import TransportError
 from gradwire.testing.report import Fault, explain
-from gradwire.transport import Alone, Distributed, Transport
 
 T = TypeVar("T")
 

@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradwire.plugins import Aggregator, Algorithm
+from gradwire.comm.transport import Transport
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.plugins.algorithm import Algorithm
 from gradwire.randomness import keyed_globals
 from gradwire.testing.processes import in_fresh_processes
 from gradwire.testing.report import Fault, Report, explain
 from gradwire.testing.runs import ROUNDS, AggregatorRun, AlgorithmRun, Outcome
-from gradwire.transport import Transport
 
 PROCESSES = 3
 _SAVED = ROUNDS // 2

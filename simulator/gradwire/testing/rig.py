@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradwire.group import Group
-from gradwire.host import Host
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.comm.ledger import merge
+from gradwire.comm.transport import Alone, Transport
 from gradwire.layout import Layout
-from gradwire.ledger import merge
-from gradwire.plugins import Aggregator, Echo
+from gradwire.plugins.aggregator import Aggregator, Echo
 from gradwire.storage import blobs
 from gradwire.storage.worker_state import WorkerState
 from gradwire.timer import Timer
 from gradwire.timing.record import Collective
-from gradwire.transport import Alone, Transport
 
 
 class Rig:

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradwire.comm.transport import Transport
 from gradwire.data.synthetic import Synthetic
 from gradwire.errors import ConfigError
-from gradwire.plugins import Aggregator, Algorithm
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.plugins.algorithm import Algorithm
 from gradwire.randomness import keyed_torch, numpy_rng
-from gradwire.settings import Settings
+from gradwire.rounds.checkpoints import Checkpoints
+from gradwire.rounds.settings import Settings
 from gradwire.simulation import Simulation
-from gradwire.storage.checkpoints import Checkpoints
 from gradwire.testing.rig import Rig
 from gradwire.testing.vectors import SMALL, gradients
-from gradwire.transport import Transport
 
 ROUNDS = 6
 

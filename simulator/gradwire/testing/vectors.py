@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradwire.codec import Codec
-from gradwire.group import Group
+from gradwire.comm.group import Group
 from gradwire.layout import Layout
-from gradwire.plugins import Aggregator, Compressor
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.plugins.compressor import Codec, Compressor
 from gradwire.randomness import torch_rng
 from gradwire.testing.bias import DRAWS, bias
 from gradwire.testing.report import Fault, Report, Skip

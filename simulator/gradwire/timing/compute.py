@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar
 
 from annotated_types import Ge, Le
 
+from gradwire.config.options import NonNegative, Options, Positive
+from gradwire.config.units import Seconds
 from gradwire.errors import ConfigError
-from gradwire.options import NonNegative, Options, Positive
 from gradwire.timing.network import Spread
-from gradwire.units import Seconds
 
 ASSUMED_FLOPS_PER_SECOND = 1e11  # about one CPU core: for plans, when no time is stated
 

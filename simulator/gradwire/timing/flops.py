@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gradwire.flat import evaluating
 from gradwire.layout import Layout
+from gradwire.models.modes import evaluating
 from gradwire.randomness import keyed_torch
 from gradwire.timing.profile import ModelProfile
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
+from gradwire.config.options import Count, Options
+from gradwire.config.units import Bandwidth, Seconds, Size
 from gradwire.errors import ConfigError
-from gradwire.options import Count, Options
-from gradwire.units import Bandwidth, Seconds, Size
 
 Topology = Literal["ring", "tree", "star", "two_level"]
 Spread = Annotated[float, Ge(0), Le(5)]  # the standard deviation of a factor's natural logarithm

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradwire.config.text import read_text
+from gradwire.config.units import Bandwidth
 from gradwire.errors import ConfigError, suggest
-from gradwire.text import read_text
 from gradwire.timing.rounds import Floats, Ints
-from gradwire.units import Bandwidth
 
 _COLUMNS = {
     spelling: column

@@ -1,1 +1,1 @@
-"""Transfer learning: pretrained weights, new heads, frozen backbones and the best model of a run."""
+"""Hooks for transfer learning: a frozen backbone with cached features, and the best model of a run."""

@@ -11,12 +11,12 @@ from gradwire.devices import tuned
 from gradwire.errors import ConfigError
 from gradwire.launcher import warn
 from gradwire.models import Model
-from gradwire.plugins import Attack
+from gradwire.models.pretrained.freezing import freeze, frozen_head, unfreeze
+from gradwire.plugins.attack import Attack
 from gradwire.randomness import keyed_torch
 from gradwire.timing.flops import profile_model
 from gradwire.timing.profile import ModelProfile
 from gradwire.transfer import features
-from gradwire.transfer.freezing import freeze, frozen_head, unfreeze
 
 if TYPE_CHECKING:
     from gradwire.simulation import Simulation

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from gradwire.accounting import Rows
-from gradwire.dispatcher import Dispatcher
-from gradwire.flat import as_state_dict, on_cpu
+from gradwire.storage.table import Rows
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.flat import as_state_dict, on_cpu
 
 SCOPE = "best"  # of the server's state, where checkpoints find it. A plugin's scope starts with "/"
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gradwire.data.examples import Data, Examples
 from gradwire.data.resident import Arrays
-from gradwire.dispatcher import Dispatcher
 from gradwire.randomness import borrowed_globals
+from gradwire.task.dispatcher import Dispatcher
 
 _BATCHES_AT_ONCE = 20  # that each process computes before they are shared
 

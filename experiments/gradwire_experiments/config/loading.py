@@ -1,0 +1,140 @@
+"""From a recipe, a file or a table, and overrides, to a `Config`."""
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gradwire.config import registry
+from gradwire.config.options import option_types
+from gradwire.errors import ConfigError, StorageError
+from gradwire.storage.log import read_log
+from gradwire_experiments.config import config_files, own_code
+from gradwire_experiments.config.overrides import Edit, Overrides, apply, dropped, parse
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes.rank import own_rank
+from gradwire_experiments.results.labels import flatten, printable
+from gradwire_experiments.results.stored_configs import is_of_first_release
+
+ConfigLike = Config | Mapping[str, Any] | Path | str | None
+
+_UNKNOWN = "no such option"
+
+
+def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
+    """From a recipe's name, a file, a table or a `Config`, with overrides such as `["rounds=200"]`.
+
+    If a whole table replaces one whose keys its plugin also has, a note on standard error names them.
+    """
+    return load_for(None, config, overrides)
+
+
+def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Config:
+    """Like `load_config`, for a run that may be continued in `out`."""
+    changes = parse(overrides)
+    if isinstance(config, Config):
+        if not changes:
+            return config
+        config = {key: getattr(config, key) for key in option_types(Config)}
+    else:
+        own_code.forget_edited()
+    stored = first_release_config(out) if out else None
+    table = config_files.read_table(config_files.find(config)) if isinstance(config, str | Path) else config
+    try:
+        loaded = build(table or {}, changes, stored)
+    except ConfigError as error:
+        typed = any(f"{error.key}.".startswith(f"{k}.") or k.startswith(f"{error.key}.") for k in changes)
+        if typed or not isinstance(config, str | Path):
+            raise
+        raise in_file(error, config) from None
+    if stored:
+        note_stored(stored_keys(table or {}, changes, loaded))
+    else:
+        note_lost(lost_keys(table or {}, changes, loaded))
+    return loaded
+
+
+def first_release_config(folder: Path) -> dict[str, Any] | None:
+    """The config of the run in a folder, if the first release started it."""
+    with suppress(StorageError):
+        if is_of_first_release(log := read_log(folder, ())):
+            return log.config
+    return None
+
+
+def build(
+    table: Mapping[str, Any], changes: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+) -> Config:
+    """The config of a table with some dotted keys changed. `stored` is that of a first release's run to continue."""
+    edit = Edit(table, changes)
+    if stored:
+        edit.read_as_first_release(stored)
+    try:
+        config = Config.build(edit.table)
+    except ConfigError as error:
+        if error.key in edit.kept and not stored:
+            plugin = error.key.rpartition(".")[0]
+            advice = f"It was kept when the name changed. To start from the defaults, write '{plugin}={{name=...}}'."
+            raise ConfigError(f"{error.problem} {advice}", error.key) from None
+        inner, _, key = error.key.rpartition(".")
+        if inner and _UNKNOWN in error.problem and key in option_types(Config):
+            advice = f'The run\'s own "{key}" goes at the top of the file, before the first [table].'
+            raise ConfigError(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
+        raise
+    if registry.match("data.path", changes) and not registry.match("data.name", changes):
+        name = config.data.table()["name"]
+        if config.data.path and name in ("digits", "synthetic"):
+            raise ConfigError(f'"{name}" reads no file. Set data.name too, such as to "npz".', "data.path")
+    own_code.read(config)  # now, while the files are as they were imported
+    return config
+
+
+def in_file(error: ConfigError, file: Path | str) -> ConfigError:
+    """The same error, with the file's name before its key."""
+    return ConfigError(error.problem, f"{file}: {error.key}" if error.key else str(file))
+
+
+def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The table's keys that the changes drop, though they would make a difference to the resulting `config`."""
+
+    def matters(key: str, value: Any) -> bool:
+        try:
+            return build(table, {**changes, key: value}).table() != config.table()
+        except ConfigError as error:  # such as `nesterov`, which is refused without its `momentum`
+            return _UNKNOWN not in error.problem
+
+    return {key: value for key, value in dropped(table, apply(table, changes)) if matters(key, value)}
+
+
+def stored_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> list[str]:
+    """The keys in which `config`, built for a first release's run, differs from a new run's."""
+    try:
+        new = dict(flatten(build(table, changes).table()))
+    except ConfigError as error:
+        return [error.key]
+    return [key for key, value in flatten(config.table()) if new.get(key) != value]
+
+
+def note_stored(keys: list[str]) -> None:
+    """Tell the user of `stored_keys`, once for the whole job."""
+    if keys and not own_rank():
+        note = f"what an earlier gradwire started goes on with its stored {', '.join(keys)}. A new run would differ."
+        print(printable(f"gradwire: note: {note}"), file=sys.stderr, flush=True)
+
+
+def note_lost(keys: Mapping[str, Any], where: str = "") -> None:
+    """Tell the user of `lost_keys`, once for the whole job."""
+    if not keys or own_rank():
+        return
+    words = [
+        shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}")
+        for key, value in flatten(keys)
+    ]
+    lines = [
+        f"gradwire: note: a whole new table has reset {', '.join(keys)}{where}.",
+        f"To keep {'them' if len(keys) > 1 else 'it'}, add: {' '.join(words)}",
+    ]
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)

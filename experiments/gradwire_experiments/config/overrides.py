@@ -1,0 +1,188 @@
+"""Changing a config's table by dotted keys: `aggregator.rank=4`."""
+
+import copy
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gradwire.config import registry
+from gradwire.config.options import Options
+from gradwire.errors import ConfigError
+from gradwire_experiments.config.config_files import DEEPEST
+from gradwire_experiments.config.schema import CONFIG, Key, has_name, schema_of
+from gradwire_experiments.results.stored_configs import look_up
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def parse(overrides: Overrides) -> dict[str, Any]:
+    """Values by dotted key. A value is read as TOML, or else as text."""
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not (key and equals and text):
+            raise ConfigError(f'"{override}" is not of the form key=value. Write no spaces around the "=".')
+        parsed[key] = _value(key, text)
+    return parsed
+
+
+def apply(table: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """A changed copy of a config's table."""
+    return Edit(table, overrides).table
+
+
+class Edit:
+    """A config's table with its overrides. Names change first, so the order of the overrides does not matter."""
+
+    def __init__(self, table: Mapping[str, Any], overrides: Overrides) -> None:
+        self.table: dict[str, Any] = _copied(table)
+        self.kept: dict[str, Any] = {}  # the dotted keys that outlasted a change of plugin, with its defaults
+        self._change(self.table, CONFIG, "", parse(overrides))
+
+    def read_as_first_release(self, stored: Mapping[str, Any]) -> None:
+        """Give the keys that no one stated for their plugin their defaults, where a run stored those.
+
+        The first release reset a table's keys with its name, and took no learning rate from an optimizer.
+        """
+        algorithm = look_up(self.table, "algorithm")
+        if isinstance(algorithm, Mapping):
+            keys = schema_of(schema_of(CONFIG, {}).key("algorithm"), algorithm).keys
+            rates = [
+                rate for rate in ("lr", "server_lr") if rate in keys and not registry.match(rate, algorithm)
+            ]
+            self.kept |= {f"algorithm.{rate}": keys[rate].default for rate in rates}
+        for key, default in self.kept.items():
+            path, _, last = key.rpartition(".")
+            if (was := look_up(stored, key)) in (default, None):
+                table = look_up(self.table, path)
+                table.pop(registry.match(last, table), None)
+                table |= {} if was is None else {last: was}
+
+    def _change(self, table: dict[str, Any], holder: Key, prefix: str, changes: Mapping[str, Any]) -> None:
+        paths = {key: key.split(".") for key in changes}
+        for key in sorted(
+            changes, key=lambda key: len(paths[key]) - 0.5 * (paths[key][-1].lower() == "name")
+        ):
+            if not all(paths[key]) or len(paths[key]) > DEEPEST:
+                raise ConfigError(f'"{key}" is not a key.')
+            parent, own, place, (*tables, last) = table, holder, prefix, paths[key]
+            for name in tables:
+                name, own = registry.match(name, parent) or name, schema_of(own, parent).key(name)
+                inner = parent.setdefault(name, {})
+                if isinstance(inner, str):
+                    inner = parent[name] = _spelt_out(name, inner)
+                elif isinstance(inner, Options):
+                    inner = parent[name] = _stated(inner.table(), own)
+                elif not isinstance(inner, dict):
+                    raise ConfigError(f"is not a table, so it has no key {last!r}.", place + name)
+                parent, place = inner, f"{place}{name}."
+            for rival in schema_of(own, parent).rivals_of(last):
+                if not registry.match(".".join([*tables, rival]), changes):
+                    self._forget(place + rival)
+                    parent.pop(registry.match(rival, parent) or rival, None)
+            self._set(parent, own, place, last, changes[key])
+
+    def _set(self, table: dict[str, Any], holder: Key, prefix: str, key: str, value: Any) -> None:
+        key = registry.match(key, table) or key
+        old, own = table.get(key), schema_of(holder, table).key(key)
+        self._forget(prefix + key)
+        if isinstance(old, Options) and isinstance(value, str | Mapping):
+            old = table[key] = _stated(old.table(), own)
+        if key.lower() == "name":
+            self._rename(table, holder, prefix, key, value)
+        elif isinstance(old, dict) and isinstance(value, str) and value.lower() != "none" and has_name(own):
+            self._set(old, own, f"{prefix}{key}.", "name", value)
+        elif isinstance(old, dict | str) and isinstance(value, Mapping) and not registry.match("name", value):
+            table[key] = _spelt_out(key, old) if isinstance(old, str) else old
+            self._change(table[key], own, f"{prefix}{key}.", value)
+        else:
+            table[key] = _copied(value)
+
+    def _rename(self, table: dict[str, Any], holder: Key, prefix: str, key: str, name: Any) -> None:
+        """Keep the keys that the new plugin also has."""
+        old_name, old = table.get(key), schema_of(holder, table).keys
+        table[key] = name
+        new = schema_of(holder, table).keys
+        if old_name is not None and registry.match(str(name), [str(old_name)]):
+            return
+        for other in [other for other in table if other != key]:
+            if own := registry.match(other, new):
+                self.kept[prefix + own] = new[own].default
+            elif old_name is not None or registry.match(other, old):
+                del table[other]
+
+    def _forget(self, key: str) -> None:
+        """An override has stated this key, a key within it, or its table."""
+        stated = f"{key.lower()}."
+        self.kept = {
+            k: v
+            for k, v in self.kept.items()
+            if not (stated.startswith(f"{k.lower()}.") or k.lower().startswith(stated))
+        }
+
+
+def dropped(
+    old: Mapping[str, Any], new: Mapping[str, Any], holder: Key = CONFIG, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """The dotted keys and values that `apply` took out of `old` to make `new`, with nothing in their place."""
+    schema = schema_of(holder, new)
+    for key, value in old.items():
+        value = _stated(value.table(), schema.key(key)) if isinstance(value, Options) else value
+        if (own := registry.match(key, new)) is None:
+            if not any(registry.match(rival, new) for rival in schema.rivals_of(key)):
+                yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            inner = _spelt_out(key, new[own]) if isinstance(new[own], str) else new[own]
+            if isinstance(inner, Mapping) and str(new[own]).lower() != "none":
+                yield from dropped(value, inner, schema.key(key), f"{prefix}{key}.")
+
+
+def _stated(table: dict[str, Any], holder: Key) -> dict[str, Any]:
+    """An instance's table without the keys that are at their defaults, which another plugin must not inherit."""
+    schema = schema_of(holder, table)
+    return {key: value for key, value in table.items() if key == "name" or value != schema.key(key).default}
+
+
+def _spelt_out(key: str, text: str) -> dict[str, Any]:
+    """The table that this text is short for."""
+    return {"plan" if key.lower() == "pipeline" else "name": text}
+
+
+def _copied(value: Any) -> Any:
+    return (
+        {key: _copied(item) for key, item in value.items()}
+        if isinstance(value, Mapping)
+        else copy.copy(value)
+    )
+
+
+def _value(key: str, text: str) -> Any:
+    spellings = [
+        text,
+        text.lower() if text.lower() in ("true", "false") else re.sub(r"^([-+]?)\.", r"\g<1>0.", text),
+    ]
+    if nested := text[0] in "{[":  # a shell may have taken the quotes from the text in it
+        spellings.append(re.sub(r"(?<=[=\[,])([^=\[\]{},\"']+)(?=[,\]}])", _quoted, text))
+    for spelling in spellings:
+        try:
+            value = tomllib.loads(f"value = {spelling}")["value"]
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(value, str | int | float | list | dict) and (
+            nested or "#" not in text or text[0] in "\"'"
+        ):
+            return value
+    if nested:
+        raise ConfigError(
+            f"cannot read {text[:200]!r} as a TOML table or list. Put the whole override in single quotes.",
+            key,
+        )
+    return text
+
+
+def _quoted(word: re.Match[str]) -> str:
+    text = word[1].strip()
+    return text if not text or not isinstance(_value("", text), str) else f"'{text}'"

@@ -1,0 +1,123 @@
+"""The keys that each table of a config takes, which depend on the plugin that it names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any, get_args
+
+from gradwire.config import registry
+from gradwire.config.functions import load_function, parameters
+from gradwire.config.options import Options, Plugin, default_of, option_types, plain
+from gradwire.data import Source
+from gradwire.errors import ConfigError
+from gradwire.models import Model
+from gradwire.models.pretrained.heads import Head
+from gradwire.models.zoo import MODELS
+from gradwire.plugins.aggregator import Aggregator, Feedback
+from gradwire.plugins.optimizer import Optimizer, torch_class
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.results.stored_configs import Defaults, table_id
+
+
+@dataclass(frozen=True)
+class Key:
+    """One key of a table. Its `default` is as a table holds it, and None if it has none."""
+
+    default: Any = None
+    takes_none: bool = False
+    kind: type[Options] | None = None  # if it holds a table
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A table's keys, and the sets of them that say one thing in different ways."""
+
+    keys: Mapping[str, Key]
+    rivals: tuple[tuple[str, ...], ...] = ()
+
+    def rivals_of(self, key: str) -> list[str]:
+        """The keys that an override of this one removes."""
+        return [
+            other
+            for keys in self.rivals
+            if (own := registry.match(key, keys))
+            for other in keys
+            if other != own
+        ]
+
+    def key(self, spelt: str) -> Key:
+        """A key, however it is spelt. Nothing is known of one that the table lacks."""
+        return self.keys.get(registry.match(spelt, self.keys) or "", Key())
+
+
+CONFIG = Key(kind=Config)
+_schemas: dict[object, Schema] = {}
+
+
+def has_name(key: Key) -> bool:
+    """Whether the key's table chooses among plugins, models or heads by `name`."""
+    return key.kind is not None and issubclass(key.kind, Plugin | Model | Head)
+
+
+def schema_of(key: Key, table: Mapping[str, Any]) -> Schema:
+    """Of the table that `key` holds. It is empty if the table's name is unknown, which building it will report."""
+    if key.kind is None:
+        return Schema({})
+    usual = key.default.get("name") if isinstance(key.default, Mapping) else None
+    name = table.get(registry.match("name", table) or "name", usual)
+    try:
+        return _named(key.kind, str(name)) if has_name(key) else _schema(key.kind)
+    except ConfigError:
+        return Schema({})
+
+
+def defaults(table: Mapping[str, Any], key: Key = CONFIG, path: str = "") -> Defaults:
+    """For each table of a resolved config, what its keys mean in a stored config that lacks them."""
+    keys = {name: own for name, own in schema_of(key, table).keys.items() if name in table and name != "name"}
+    found = {
+        table_id(path, table): {
+            name: "none" if own.takes_none else own.default
+            for name, own in keys.items()
+            if own.default is not None
+        }
+    }
+    for name, own in keys.items():
+        if isinstance(table[name], Mapping):
+            found |= defaults(table[name], own, f"{path}.{name}".lstrip("."))
+    return found
+
+
+def _named(kind: type[Options], name: str) -> Schema:
+    if kind is Model:
+        function = MODELS.get(registry.match(name, MODELS) or "") or load_function(name)
+        return _schema(Model, function)
+    if kind is Head:
+        has = Head.build(name).table().keys() | {"replaces"}
+        return Schema({key: own for key, own in _schema(Head).keys.items() if key in has})
+    if kind is Optimizer and (optimizer := torch_class(name)):
+        return _schema(Options, optimizer)
+    if kind is Source and registry.is_reference(name):
+        found = load_function(name)
+        if not (isinstance(found, type) and issubclass(found, Source)):
+            return _schema(Source, found)
+    assert issubclass(kind, Plugin)
+    schema = _schema(kind.find(name))
+    if kind is Aggregator:
+        return Schema({**schema.keys, "feedback": Key(kind=Feedback)}, schema.rivals)
+    return schema
+
+
+def _schema(options: type[Options], function: Callable[..., Any] | None = None) -> Schema:
+    """The fields of `options`, and the arguments of a function that gets the table's other keys."""
+    if known := _schemas.get((options, function)):
+        return known
+    keys = dict.fromkeys(parameters(function) if function else (), Key())
+    for name, hint in option_types(options).items():
+        choices, default = (hint, *get_args(hint)), default_of(options, name)
+        kind = next((each for each in choices if isinstance(each, type) and issubclass(each, Options)), None)
+        if name != options.rest:
+            keys[name] = Key(
+                None if default is dataclasses.MISSING else plain(default), NoneType in choices, kind
+            )
+    return _schemas.setdefault((options, function), Schema(keys, options.rival_keys))

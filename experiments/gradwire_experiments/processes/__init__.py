@@ -1,0 +1,1 @@
+"""Forking processes, and watching over them."""

@@ -1,0 +1,1 @@
+"""Finding runs, and naming and showing what they logged."""

@@ -1,0 +1,63 @@
+"""`sweep.json`: the runs that a sweep asks for, so that a report can show those that have not started."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gradwire.errors import StorageError
+from gradwire.storage import files
+from gradwire_experiments.results.stored_configs import REVISION, Defaults
+
+NAME = "sweep.json"
+
+
+def write(out: Path, configs: Mapping[str, Mapping[str, Any]], defaults: Defaults | None = None) -> None:
+    """Each run's config, by the name of its folder."""
+    content = {"format_version": files.FORMAT_VERSION, "runs": configs, "defaults": defaults or {}}
+    content |= {} if first_release_configs(out) else {"revision": REVISION}
+    # The tasks of a job array all write this at once, so each does it under a name of its own.
+    own = out / f".{uuid.uuid4().hex}.json"
+    files.replace(own, json.dumps(content).encode())
+    with files.writing(out / NAME):
+        os.replace(own, out / NAME)
+
+
+def check_version(folder: Path) -> None:
+    """Refuse a later release's sweep, whatever else its file holds. One that is damaged can be written anew."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        files.check_version(json.loads((folder / NAME).read_bytes())["format_version"], folder / NAME)
+
+
+def first_release_configs(folder: Path) -> dict[str, dict[str, Any]]:
+    """What `read` gives, if the first release started the sweep."""
+    with suppress(StorageError):
+        return {} if "revision" in _content(folder) else read(folder)
+    return {}
+
+
+def defaults(folder: Path) -> Defaults:
+    """The defaults of the configs' keys."""
+    return dict(_content(folder).get("defaults", {}))
+
+
+def read(folder: Path) -> dict[str, dict[str, Any]]:
+    """The configs that `write` was given, or nothing if the folder is not a sweep's."""
+    return dict(_content(folder).get("runs", {}))
+
+
+def _content(folder: Path) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / NAME).read_bytes())
+        files.check_version(content["format_version"], folder / NAME)
+        runs = dict(content["runs"])
+        if any(Path(name).name != name or not isinstance(config, dict) for name, config in runs.items()):
+            raise ValueError
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, KeyError):
+        raise StorageError(f"{folder / NAME} is damaged, or was not written by gradwire.") from None
+    return dict(content)

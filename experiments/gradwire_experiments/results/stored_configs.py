@@ -1,0 +1,62 @@
+"""Reading a stored config beside today's, which may have keys that were added since.
+
+A log lists the defaults of its config's keys. A stored config that lacks one of those keys is from before the key
+existed, and so stands at its default. An added key therefore needs no migration.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gradwire.config import registry
+from gradwire.storage.log import Log
+
+Defaults = dict[str, dict[str, Any]]  # by `table_id`, and then by key
+
+# Of the way that commands are read and runs are trained. A run keeps the one that it started with.
+# The first release stored none, which counts as 1.
+REVISION = 2
+
+
+def table_id(path: str, table: Mapping[str, Any]) -> str:
+    """A table's dotted key, with the plugin that it names."""
+    return f"{path}:{table.get('name', '')}"
+
+
+def defaults_in(log: Log) -> Defaults:
+    """The defaults that a log lists."""
+    return dict(json.loads(log.attributes.get("defaults", "{}")))
+
+
+def is_of_first_release(log: Log) -> bool:
+    """Whether the first release started this run."""
+    return "revision" not in log.attributes
+
+
+def completed(table: Mapping[str, Any], defaults: Defaults, path: str = "") -> dict[str, Any]:
+    """A stored config, with the keys that it lacks at their defaults."""
+    known = defaults.get(table_id(path, table), {}) if table else {}
+    whole = {**table, **{key: value for key, value in known.items() if key not in table}}
+    for key, value in whole.items():
+        inner = f"{path}.{key}".lstrip(".")
+        if isinstance(value, str) and table_id(inner, {"name": value}) in defaults:
+            value = {"name": value}  # a plugin that had no keys is stored as its name
+        if isinstance(value, Mapping):
+            whole[key] = completed(value, defaults, inner)
+    return whole
+
+
+def merged(many: Iterable[Defaults]) -> Defaults:
+    """All that some runs know of the defaults."""
+    whole: Defaults = {}
+    for defaults in many:
+        for table, keys in defaults.items():
+            whole.setdefault(table, {}).update(keys)
+    return whole
+
+
+def look_up(config: Any, key: str) -> Any:
+    """The value of a dotted key, or None."""
+    for part in key.split("."):
+        config = config.get(registry.match(part, config)) if isinstance(config, Mapping) else None
+    return config

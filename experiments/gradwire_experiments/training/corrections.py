@@ -1,0 +1,76 @@
+"""Fixes that changed the mathematics of some runs. A run from before one still opens, but it cannot go on."""
+
+import json
+
+import numpy as np
+
+from gradwire.data import Data
+from gradwire.data.npz import Npz
+from gradwire.plugins.algorithm import Algorithm
+from gradwire.randomness import numpy_rng
+from gradwire.storage.log import Log, read_log
+from gradwire_algorithms import DGC, SGD
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.results.stored_configs import is_of_first_release
+
+CORRECTIONS = {
+    "dgc": "dgc now sends 1-D tensors dense, and gives weight decay a momentum of its own",
+    "labels": "an npz's labels that do not start at 0 are now renumbered",
+    "x_val": "keep_best now chooses on the npz's x_val",
+    "local_steps": "an algorithm's own local_steps now sets its batches in a round",
+    "batches": "each call of sim.gradients or sim.local_updates now takes the next batches",
+}
+
+
+def bearing_on(config: Config, data: Data, took_parts: bool) -> list[str]:
+    """The corrections that make a difference to this run. `took_parts` is what its rounds have done so far."""
+    algorithm, aggregator = config.algorithm, config.aggregator
+    bears = {
+        "dgc": isinstance(aggregator, DGC) and (aggregator.per_layer or _decays(algorithm, aggregator)),
+        "labels": data.stored_labels,
+        "x_val": config.keep_best
+        and isinstance(config.data, Npz)
+        and not config.data.validation
+        and data.validation,
+        "local_steps": type(algorithm).batches_per_round is Algorithm.batches_per_round
+        and algorithm.batches_per_round(1) != 1,
+        "batches": took_parts,
+    }
+    return [name for name in CORRECTIONS if bears[name]]
+
+
+def made_in(log: Log) -> list[str]:
+    """The corrections that a run was trained with, of those that bear on it."""
+    return list(json.loads(log.attributes.get("corrections", "[]")))
+
+
+def missed_by(log: Log, config: Config, data: Data) -> list[str]:
+    """What has been corrected since a run started, in words."""
+    took_parts = is_of_first_release(log) and _took_parts(log, config, data)
+    return [CORRECTIONS[name] for name in bearing_on(config, data, took_parts) if name not in made_in(log)]
+
+
+def _decays(algorithm: Algorithm, dgc: DGC) -> bool:
+    return (
+        isinstance(algorithm, SGD)
+        and dgc.server_optimizer(algorithm.whole_optimizer) != algorithm.whole_optimizer
+    )
+
+
+def _took_parts(log: Log, config: Config, data: Data) -> bool:
+    """Whether the log shows a worker that did other than take its round's batches whole, in one call."""
+    if type(config.algorithm).__module__.startswith("gradwire_algorithms."):
+        return False
+    messages = read_log(log.folder, ("messages",)).tables.get("messages", {})
+    if not len(messages.get("round", ())):
+        return False
+    turns, places = np.unique(np.stack([messages["round"], messages["worker"]]), axis=1, return_inverse=True)
+    taken = np.bincount(places.reshape(-1), messages["batches"])
+    shards = config.data.partition.split(data, config.workers, numpy_rng(config.seed, "partition"))
+    only_gradients = config.algorithm.sends == "gradients" and not messages["step_seconds"].any()
+    return any(
+        count != config.algorithm.batches_per_round(-(-shards.size(worker) // config.batch_size))
+        or (only_gradients and count > 1)
+        for worker, count in set(zip(turns[1].tolist(), taken.tolist(), strict=True))
+        if count
+    )

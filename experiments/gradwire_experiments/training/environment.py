@@ -1,0 +1,60 @@
+"""The software and the machine that a run's rounding depends on, as the log records them."""
+
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradwire.simulation import Simulation
+from gradwire_experiments.training import job
+
+# A change in one of these can change the rounding, or the random numbers.
+_NUMERICS = {
+    "torch": "PyTorch",
+    "numpy": "numpy",
+    "gradwire": "gradwire",
+    "device": "the device type",
+    "instructions": "the processor's instruction set",
+    "threads": "the number of threads",
+}
+
+
+def describe(sim: Simulation) -> dict[str, Any]:
+    """The software, the machine, the processes and the images' normalisation."""
+    device, transport = sim.host.device, job.world(sim)
+    normalisation = sim.dispatcher.data.train.normalisation
+    return {
+        **{package: version(package) for package in ("gradwire", "numpy")},
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": "xla" if sim.dispatcher.xla else device.type,
+        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": sim.settings.threads,
+        "processes": transport.size,
+        "transport": transport.name,
+        "normalisation": normalisation and normalisation.table(),
+    }
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Warnings on what has changed since the run last worked."""
+    found = [
+        f"{what} was {old[key]} and is now {new[key]}"
+        for key, what in _NUMERICS.items()
+        if old[key] != new[key]
+    ]
+    return [f"{change}, so the results may differ from an unbroken run's." for change in found]
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if name := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return name[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,192 @@
+"""What a run will need, worked out before it starts."""
+
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+from torch import Tensor
+
+from gradwire import launcher
+from gradwire.comm import wire
+from gradwire.config.units import Size
+from gradwire.errors import ConfigError, StorageError
+from gradwire.layout import Layout
+from gradwire.rounds.checkpoints import GENERATIONS
+from gradwire.rounds.probe import Traffic, probe
+from gradwire.simulation import Simulation
+from gradwire_experiments.config.loading import ConfigLike, load_for
+from gradwire_experiments.config.overrides import Overrides
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import limits
+from gradwire_experiments.processes.forking import Procs
+from gradwire_experiments.results.summary import describe
+from gradwire_experiments.training import continuing, folder, inputs, job
+from gradwire_experiments.training.process_count import process_count
+
+# An update, the server's copy, its optimizer, a float64 total and what crosses processes.
+_WORKING_VECTORS = 8
+_MESSAGE_BYTES = 600  # in memory, for each worker and collective of a round
+_JOURNAL_ROW_BYTES = 100  # the same on disk. metrics.h5 and its scratch file take up to twice that again
+MEMORY_SHARE = 0.8  # of the machine's, that processes fill if nobody says how many to start
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Estimates in bytes. Memory is for the processes on this machine, and leaves out a GPU's."""
+
+    description: str
+    folder: str
+    rounds: int
+    processes: int
+    memory_bytes: int
+    memory_limit_bytes: int
+    disk_bytes: int
+    disk_free_bytes: int
+    state_bytes: int  # of all the workers, in memory or spilled
+    largest_file_bytes: int
+    bytes_up: int | None = None
+    bytes_down: int | None = None
+    rounds_done: int = 0  # by an earlier run in the folder
+
+    def check(self) -> None:
+        """Raise if the run cannot fit."""
+        if self.memory_bytes > self.memory_limit_bytes:
+            raise ConfigError(
+                f"this run needs about {_size(self.memory_bytes)} of memory, and this machine and ulimit allow "
+                f"{_size(self.memory_limit_bytes)}. Lower cohort, batch_size or state_memory, or use more machines."
+            )
+        if self.disk_bytes > self.disk_free_bytes:
+            raise ConfigError(
+                f"this run needs about {_size(self.disk_bytes)} of disk, and {self.folder} has "
+                f"{_size(self.disk_free_bytes)} free. "
+                f"Its workers' state is {_size(self.state_bytes)}, in each checkpoint. Choose another --out, "
+                "fewer workers or rounds, or checkpoint_every = 0."
+            )
+        if self.largest_file_bytes > limits.file_bytes():
+            raise StorageError(
+                f"cannot write this run to {self.folder}: file too large. One takes about "
+                f"{_size(self.largest_file_bytes)}, and `ulimit -f` allows {_size(limits.file_bytes())}."
+            )
+
+    def text(self) -> str:
+        """For people."""
+        done = f", of which {self.folder} has {self.rounds_done:,} already" if self.rounds_done else ""
+        traffic = f"about {_size(self.bytes_up or 0)} up and {_size(self.bytes_down or 0)} down"
+        return (
+            f"{self.description}: {self.rounds:,} rounds on {self.processes} process{'es' * (self.processes > 1)}"
+            f"{done}\n"
+            f"  memory   about {_size(self.memory_bytes)}, of {_size(self.memory_limit_bytes)}\n"
+            f"  disk     about {_size(self.disk_bytes)}, of {_size(self.disk_free_bytes)} free\n"
+            f"  state    {_size(self.state_bytes)} on the workers\n"
+            f"  traffic  {'not estimated without a server' if self.bytes_up is None else traffic}"
+        )
+
+
+def needs(config: Config, sim: Simulation, out: Path | None, processes: int, here: int) -> Needs:
+    """For `processes` in all, of which `here` are on this machine."""
+    out = out or Path("runs")
+    footprint, cohort, stages = config.footprint(), config.cohort_size, job.stages(sim)
+    vector = 4 * sum(sim.profile.sizes) if stages > 1 else sim.model.weights.nbytes
+    trained = min(config.workers, cohort * sim.rounds)
+    personal = trained * sim.model.personal_weights.nbytes
+    state = trained * footprint.kept * vector + personal
+    spilled = max(state - processes * config.state_memory, 0)
+    lines = max(processes // stages, 1)  # a pipeline's stages share what one process would hold
+    hosted = -(-cohort // lines)
+    tensors = (_WORKING_VECTORS + footprint.held * hosted + footprint.gathered * cohort) * vector
+    tensors += (state - spilled) / lines + sim.dispatcher.activation_bytes(
+        min(config.batch_size, sim.shards.size(0))
+    )
+    each = 2 * _MESSAGE_BYTES * cohort + (tensors / stages if sim.host.device.type == "cpu" else 0)
+    resident = psutil.Process().memory_info()
+    copies = here if launcher.detect() else 1  # forked processes share what is loaded so far
+    loaded = resident.rss + (copies - 1) * (resident.rss - getattr(resident, "shared", 0))
+    staged = job.as_pipeline(sim)
+    saved = (staged.split.skeleton if staged else sim.model.module).state_dict().values()
+    model = sum(
+        value.nbytes for value in saved if isinstance(value, Tensor)
+    )  # with frozen weights and buffers
+    server = model * (1 + config.keep_best) + vector
+    checkpoints = (GENERATIONS + 1) * (state + server) if config.checkpoint_every else 0
+    journal = _JOURNAL_ROW_BYTES * sim.rounds * (cohort + 5)
+    products = model * (1 + config.keep_best + bool(config.evolution)) + personal
+    existing = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
+    stored = sum(path.stat().st_size for path in out.glob("checkpoints/*/*"))
+    return Needs(
+        describe(config.table()),
+        str(out),
+        sim.rounds,
+        processes,
+        int(loaded + here * each),
+        int(min(limits.memory_bytes(), loaded + here * limits.process_memory_left())),
+        int(checkpoints + spilled + products + 3 * journal),
+        shutil.disk_usage(existing).free + stored,
+        int(state),
+        int(max(model, personal, journal, state / processes * bool(checkpoints))),
+    )
+
+
+def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: Procs) -> Needs:
+    """For the processes that the run starts itself. With "auto" they are no more than fit the memory."""
+    fewest, mpi = job.fewest_processes(sim), config.transport == "mpi"
+    processes = process_count(sim, procs if isinstance(procs, int) else None)
+    processes = fewest if procs is None or (procs == "auto" and mpi) else processes
+    if mpi and processes > 1:
+        raise ConfigError(
+            f'"mpi" needs mpirun to start the processes: mpirun -n {processes} gradwire run ...', "transport"
+        )
+    while True:
+        found = needs(config, sim, out, processes, processes)
+        fits = found.memory_bytes < MEMORY_SHARE * found.memory_limit_bytes
+        if fits or procs != "auto" or processes == fewest:
+            return found
+        processes = max(processes // fewest // 2, 1) * fewest
+
+
+def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: Procs) -> Needs:
+    """The needs of a run, with its traffic. Nothing is trained or written, and a run in `out` must be this one."""
+    out = out and out.expanduser()
+    config = load_for(out, config, overrides)
+    earlier = folder.earlier_run(out, config) if out else None
+    sim = job.prepare(config)
+    if started := launcher.detect():
+        job.check_processes(sim, started.size or 1)
+        found = needs(config, sim, out, started.size or 1, started.local_size)
+    else:
+        found = without_launcher(config, sim, out, procs)
+    down, up = (None, None) if config.algorithm.decentralised else _traffic(sim)
+    done = 0
+    if earlier:
+        done = continuing.rounds_kept(earlier)
+        folder.check_length(earlier.folder, config, done, sim.rounds)
+        continuing.check(earlier, config, inputs.DataDigests(config, sim.dispatcher.data))
+        continuing.horizon_for(earlier, config, sim.horizon)
+        done = sim.rounds if folder.is_finished(earlier, config) else done
+    return replace(found, bytes_up=up, bytes_down=down, rounds_done=done)
+
+
+def _traffic(sim: Simulation) -> Traffic:
+    """Of all the workers in the whole run, from a trial of the aggregator on each vector that they send."""
+    settings, layout, staged = sim.settings, sim.model.layout, job.as_pipeline(sim)
+    # An asynchronous round takes the updates of fewer workers than train at once.
+    reports = settings.workers / settings.algorithm.batches_per_round(1)
+    reports = round(reports / settings.algorithm.rounds_per_epoch(1, settings))
+    frozen = min(sim.profile.frozen_rounds, sim.rounds)
+    phases = [(sim.rounds - frozen, layout, wire.nbytes(sim.model.buffers.read()))]
+    if staged:
+        phases = [(sim.rounds, own, 0) for own in staged.split.layouts() if own.size]
+    elif frozen:
+        head, shapes = sim.profile.at(1).names, dict(zip(layout.names, layout.shapes, strict=True))
+        phases.append((frozen, Layout(head, tuple(shapes[name] for name in head)), 0))
+    in_step = settings.everyone_takes_part and reports == settings.workers
+    totals = [
+        [rounds * reports * size for size in probe(settings, own, buffer_bytes, in_step)]
+        for rounds, own, buffer_bytes in phases
+    ]
+    return Traffic(*map(sum, zip(*totals, strict=True)))
+
+
+def _size(count: float) -> str:
+    return Size.of(count).brief()

@@ -1,0 +1,141 @@
+"""A run's folder: choosing it, and telling whether a config may continue what is in it."""
+
+import itertools
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gradwire.config.options import parts
+from gradwire.errors import ConfigError, StorageError
+from gradwire.plugins.schedule import Schedule
+from gradwire.storage import files
+from gradwire.storage.log import JOURNAL, Log, has_log, read_log
+from gradwire.storage.log_writer import mark_failed
+from gradwire_experiments.config import schema
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.results.labels import flatten
+from gradwire_experiments.results.stored_configs import completed
+from gradwire_experiments.training import inputs
+
+_GENERATIONS_KEY = "evolution.generations"
+LENGTH_KEYS = ("rounds", "epochs")
+MUTABLE_KEYS = (
+    *LENGTH_KEYS,
+    _GENERATIONS_KEY,
+    "eval_every",
+    "checkpoint_every",
+    "transport",
+    "timeout",
+    "allow_changed_files",
+    "device",
+    "threads",
+    "state_memory",
+    "data.path",
+    "data.verify",
+)
+
+
+def create_new(name: str) -> Path:
+    """A folder under `runs/` that no other run has."""
+    stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    for number in itertools.count(1):
+        folder = stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
+        with files.writing(folder):
+            folder.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    return folder
+
+
+def check_no_file(folder: Path) -> None:
+    """Refuse a file in the place of an output folder."""
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise ConfigError(f"{folder} is a file, not a folder. Choose another --out.")
+
+
+def earlier_run(folder: Path, config: Config) -> Log | None:
+    """The attributes of the run that `config` would continue, if there is one. Any other is refused."""
+    check_no_file(folder)
+    if not has_log(folder):
+        own = ["config.toml", "model.pt", "personal.pt", "best.pt", "slim.pt", "checkpoints"]
+        own += (
+            [JOURNAL] if os.path.isfile(folder / JOURNAL) and b"\n" in (folder / JOURNAL).read_bytes() else []
+        )
+        if found := [name for name in own if os.path.exists(folder / name)]:
+            raise ConfigError(
+                f"{folder} holds {found[0]} but no run's log, and a run would replace it. Choose another --out."
+            )
+        return None
+    log = read_log(folder, tables=())
+    if differences := _differences(log, config):
+        raise ConfigError(
+            f"{folder} holds a run with a different config:\n"
+            + "".join(f"  {line}\n" for line in differences)
+            + f"Choose another --out. Only these keys may change: {', '.join(mutable_keys(config))}."
+        )
+    return log
+
+
+def is_finished(log: Log | None, config: Config) -> bool:
+    """Whether the run has finished, at the length that `config` asks for, and still has its model."""
+    return (
+        log is not None
+        and log.status == "finished"
+        and all(log.config.get(key) == getattr(config, key) for key in LENGTH_KEYS)
+        and log.config.get("evolution", {}).get("generations")
+        == (config.evolution and config.evolution.generations)
+        and os.path.exists(log.folder / "model.pt")
+    )
+
+
+def check_length(folder: Path, config: Config, done: int, rounds: int) -> None:
+    """Refuse to end a run at fewer `rounds` than it has `done`."""
+    if rounds < done:
+        raise ConfigError(
+            f"the run in {folder} has done {done:,} rounds, so it cannot end at {rounds:,}. Choose another --out.",
+            _GENERATIONS_KEY if config.evolution else "epochs" if config.epochs else "rounds",
+        )
+
+
+def log_failure(folder: Path, message: str) -> None:
+    """For a run whose processes are gone: mark its log as failed, unless they did that themselves."""
+    with suppress(StorageError):
+        mark_failed(folder, read_log(folder, ()).attributes["attempt"], message)
+
+
+def mutable_keys(config: Config) -> list[str]:
+    """The keys that a resumed run may change.
+
+    A run in generations is extended by more of them, since the length of each is fixed by the first.
+    """
+    fixed = LENGTH_KEYS if config.evolution else (_GENERATIONS_KEY,)
+    lengths = [f"{key}.length" for key, part in parts(config) if isinstance(part, Schedule)]
+    return [key for key in MUTABLE_KEYS if key not in fixed] + lengths
+
+
+def _differences(log: Log, config: Config) -> list[str]:
+    table, mutable = json.loads(json.dumps(config.table())), mutable_keys(config)
+    old, new = dict(flatten(completed(log.config, schema.defaults(table)))), dict(flatten(table))
+    keys = [key for key in old | new if key not in mutable and old.get(key) != new.get(key)]
+    old_files, new_files = log.environment["files"], inputs.named_files(table) if keys else {}
+
+    def has_moved(key: str) -> bool:
+        return (
+            key in old_files
+            and old_files[key] == new_files.get(key)
+            and Path(old[key]).name == Path(new[key]).name
+        )
+
+    return [
+        f"{key}: was {_shown(old.get(key))}, is now {_shown(new.get(key))}"
+        for key in keys
+        if not has_moved(key)
+    ]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

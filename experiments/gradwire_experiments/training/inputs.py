@@ -1,0 +1,113 @@
+"""What a run's results are made from besides its config, as digests: the data, the user's code and other files."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gradwire.data import Data
+from gradwire.data.file_digests import file_digests
+from gradwire.data.image_files import before_mending
+from gradwire.data.npz import Npz
+from gradwire.errors import ConfigError, DataError
+from gradwire.models.pretrained import weights
+from gradwire.storage.log import Log
+from gradwire_experiments.config import own_code
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.results.labels import flatten
+
+
+class DataDigests:
+    """The digests of a config's data, each computed once."""
+
+    def __init__(self, config: Config, data: Data) -> None:
+        self.data = data
+        self._reads_x_val = isinstance(config.data, Npz) and config.data.validation is None
+
+    @cached_property
+    def whole(self) -> str:
+        """Of all the data."""
+        return self.data.digest()
+
+    @cached_property
+    def sampled(self) -> str:
+        """What the first release logged, which did not read an npz's `x_val`."""
+        return (replace(self.data, validation=None) if self._reads_x_val else self.data).fingerprint()
+
+    def match(self, log: Log) -> bool:
+        """Whether the run had this data. An image that could not be read may have been replaced."""
+        if not (logged := log.environment.get("data_digest")):
+            return bool(log.environment["data"] == self.sampled)
+        return logged == self.whole or any(logged == data.digest() for data in before_mending(self.data))
+
+
+def describe(config: Config, data: DataDigests) -> dict[str, Any]:
+    """For the log's `environment`. `data` and `files` let a report set the run beside the first release's."""
+    return {
+        "data": data.sampled,
+        "data_digest": data.whole,
+        "files": named_files(config.table()),
+        "file_digests": {name: digest for name, _, digest in _files(config)},
+    }
+
+
+def changed_files(log: Log, config: Config) -> list[str]:
+    """A sentence on each file that is not what the run had. One that is gone is left to whatever reads it."""
+    if (logged := log.environment.get("file_digests")) is None:
+        before, now = log.environment["files"], named_files(config.table())
+        return [f"The file in {key} has changed." for key in now if before.get(key, now[key]) != now[key]]
+    return list(
+        dict.fromkeys(change for name, change, digest in _files(config) if logged.get(name, digest) != digest)
+    )
+
+
+def other_data(folders: list[Path]) -> DataError:
+    """The error for runs whose data has changed."""
+    stale = f" These runs are stale too: {', '.join(f.name for f in folders[1:])}." * (len(folders) > 1)
+    them = "their folders to do them" if stale else "its folder to do it"
+    return DataError(
+        f"the data is not what the run in {folders[0]} started with, so that run is stale.{stale} "
+        f"Restore the data, delete {them} again, or choose another --out."
+    )
+
+
+def named_files(table: Mapping[str, Any]) -> dict[str, str]:
+    """A digest of each plugin file, table, plan and file of weights that a config names, by its key."""
+    digests = {}
+    for key, value in flatten(table):
+        if isinstance(value, str) and (file := re.fullmatch(r"(.+\.py):\w+|(.+\.(?:[ct]sv|json))", value)):
+            with suppress(OSError):
+                digests[key] = _digest(Path(file[1] or file[2]).read_bytes())
+    if "weights" in table["model"] and (digest := weights.digest(table["model"]["weights"])):
+        digests["model.weights"] = digest
+    return digests
+
+
+def _files(config: Config) -> Iterator[tuple[str, str, str]]:
+    """For each file but the data's: its name in the log, a sentence that says it has changed, and its digest."""
+    for source in own_code.read(config):
+        what = f"The file in {source.key}" if source.name.endswith(".py") else f"Code that {source.key} uses"
+        yield f"{source.key}: {source.name}", f"{what} has changed: {source.place}.", _digest(source.text)
+    for key, value in flatten(config.table()):
+        if (
+            isinstance(value, str)
+            and not key.startswith("data.")
+            and (os.path.isabs(value) or Path(value).suffix in (".csv", ".tsv", ".json"))
+        ):
+            with suppress(ConfigError, DataError):
+                path = weights.find_file(value) if key == "model.weights" else Path(value)
+                if os.path.isfile(path):
+                    yield (
+                        key,
+                        f"The file in {key} has changed: {path}.",
+                        f"{file_digests(path, [str(path.absolute())], {})[0]:016x}",
+                    )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,216 @@
+"""The training loop: rounds, with evaluations and checkpoints between them."""
+
+import math
+import signal
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from gradwire.config.units import Seconds
+from gradwire.errors import Diverged, GradwireError, Interrupted, StorageError
+from gradwire.rounds.checkpoints import Checkpoints
+from gradwire.simulation import Simulation
+from gradwire.storage import files
+from gradwire.storage.table import Rows
+from gradwire.timer import now
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import exits, signals
+from gradwire_experiments.processes.watchdog import Watchdog
+from gradwire_experiments.training import folder, job
+from gradwire_experiments.training.progress import Progress
+from gradwire_experiments.training.recorder import Recorder, TimerRow
+
+_STATUSES: dict[type, str] = {
+    Diverged: "diverged",
+    Interrupted: "interrupted",
+    KeyboardInterrupt: "interrupted",
+}
+_SHORTEST_COMPILE_SECONDS = 0.01  # less is the noise of reading two clocks
+
+
+class Training:
+    """One process's part in a run. All make the same calls, and rank 0 also keeps the log."""
+
+    def __init__(
+        self, config: Config, sim: Simulation, out: Path, progress: Progress, watchdog: Watchdog | None = None
+    ) -> None:
+        self._config, self._sim, self._out, self._watchdog = config, sim, out, watchdog
+        self._transport, staged = job.world(sim), job.as_pipeline(sim)
+        self._checkpoints = Checkpoints(
+            out / "checkpoints", sim, self._transport, staged.stage if staged else None
+        )
+        self._progress = progress if self._transport.rank == 0 else Progress()
+        self._recorder: Recorder | None = None
+        self._saved_round, self._saved_at = 0, time.monotonic()
+        self._begun = False
+
+    def run(self) -> None:
+        """Train to the end. Raises `Diverged` or `Interrupted` on every process if the run ends early."""
+        with signals.noted(impatient=self._transport.size == 1) as received, ExitStack() as stack:
+            try:
+                self._open(stack)
+                with self._progress.showing(self._config, self._sim, self._out):
+                    self._train(received)
+                self._finish()
+            except BaseException as error:
+                self._record(error)
+                raise
+
+    def _open(self, stack: ExitStack) -> None:
+        sim, transport = self._sim, self._transport
+
+        def claim() -> tuple[int, str] | None:
+            if transport.rank:
+                return None
+            self._recorder = Recorder(self._out, self._config, sim, stack, self._progress.warn)
+            with files.writing(self._out / "logs"):
+                (self._out / "logs").mkdir(exist_ok=True)
+            return self._recorder.horizon, uuid.uuid4().hex
+
+        opened = transport.agree("opening the run", claim)[0]
+        assert opened
+        sim.horizon, attempt = opened
+        sim.host.worker_state.folder = self._out
+        notes = self._checkpoints.load(self._progress.warn)
+        self._saved_round = sim.round
+
+        def begin() -> None:
+            folder.check_length(self._out, self._config, sim.round, sim.rounds)
+            if self._recorder:
+                self._recorder.begin(notes, attempt)
+
+        transport.agree("starting the log", begin)
+        self._begun = True
+        self._note(
+            f"rank {transport.rank} of {transport.size} starts after round {sim.round} of {sim.rounds}"
+        )
+        if self._watchdog:
+            self._watchdog.arm(sim, self._out, attempt, writes=self._transport.rank == 0)
+
+    def _train(self, received: list[int]) -> None:
+        sim, logging_seconds = self._sim, 0.0
+        while sim.round < sim.rounds:
+            paused = _paused_seconds()
+            rows, start = sim.step(), now()
+            if (compiling := _paused_seconds() - paused) > _SHORTEST_COMPILE_SECONDS:
+                sim.timer.add("compile", compiling)
+            # A row cannot hold the time that it takes to write.
+            rows["train"]["seconds"][0] += logging_seconds
+            self._log(rows)
+            logging_seconds = now() - start
+            if self._evaluation_is_due():
+                self._evaluate()
+            # Clocks and signals differ between processes, so they decide together.
+            log = self._recorder and self._recorder.log
+            signalled = max(received, default=0) or self._progress.stop_signal()
+            own = (signalled, self._checkpoint_is_due(), bool(log and log.due))
+            stop, checkpoint, publish = map(
+                max, zip(*self._transport.share("the next round", own), strict=True)
+            )
+            if sim.round == sim.rounds:
+                return
+            if checkpoint or stop:
+                self._checkpoint()
+            if stop:
+                raise Interrupted(
+                    f"stopped by {signal.Signals(stop).name} after round {sim.round} of {sim.rounds}, with a "
+                    f"checkpoint. The same command with --out {self._out} continues."
+                )
+            if publish:
+                self._timers()
+                if log:
+                    log.publish()
+
+    def _finish(self) -> None:
+        sim, recorder = self._sim, self._recorder
+        if self._config.checkpoint_every:
+            self._checkpoint()
+        # After the checkpoint, so that a run that is extended has the rows of an unbroken one.
+        if self._config.eval_every != 0 and not self._evaluation_is_due():
+            self._log(sim.evaluate())
+        products = sim.products()
+        self._timers()
+        if self._watchdog:
+            self._watchdog.relax()
+
+        def close() -> None:
+            if recorder:
+                for name, product in products.items():
+                    recorder.save(name, product)
+                recorder.end("finished", model_round=sim.round)
+
+        self._transport.agree("closing the run", close)
+        self._note("finished")
+
+    def _evaluate(self) -> None:
+        """A new best model is saved at once, so that a run that ends early leaves it too."""
+        rows = self._sim.evaluate()
+        if "best" in rows:
+            products = self._sim.products()
+
+            def save() -> None:
+                if self._recorder:
+                    self._recorder.save("best.pt", products["best.pt"])
+
+            self._transport.agree("saving the best model", save)
+        self._log(rows)
+
+    def _checkpoint(self) -> None:
+        if self._sim.round == self._saved_round:
+            return
+        with self._sim.timer("checkpoint"):
+            timers, log = self._timers(), self._recorder and self._recorder.log
+            if log:
+                log.sync()
+            self._checkpoints.save({"lengths": log.lengths(), "timers": timers} if log else {})
+        self._saved_round, self._saved_at = self._sim.round, time.monotonic()
+        self._note(f"checkpoint after round {self._sim.round}")
+
+    def _checkpoint_is_due(self) -> bool:
+        every = self._config.checkpoint_every
+        if isinstance(every, Seconds):
+            return 0 < every <= time.monotonic() - self._saved_at
+        return every > 0 and self._sim.round % every == 0
+
+    def _evaluation_is_due(self) -> bool:
+        every, sim = self._config.eval_every, self._sim
+        # The default does not follow the run's length, so that an extended run equals an unbroken one.
+        if every is None:
+            every = math.ceil(sim.rounds_per_epoch)
+        return every > 0 and sim.round % every == 0
+
+    def _log(self, rows: Rows) -> None:
+        if self._recorder:
+            self._recorder.append(rows)
+            self._progress.update(rows)
+
+    def _timers(self) -> list[TimerRow]:
+        timer, rank = self._sim.timer, self._transport.rank
+        own = [(label, rank, calls, timer.seconds[label]) for label, calls in timer.calls.items()]
+        rows = [row for part in self._transport.share("the timers", own) for row in part]
+        return self._recorder.timers(rows) if self._recorder else []
+
+    def _record(self, error: BaseException) -> None:
+        """Log how the run ended. If this rank alone has the error, its sentinel knows the job's first."""
+        together = self._transport.size == 1 or (isinstance(error, GradwireError) and error.everywhere)
+        if not self._begun:
+            return
+        self._note(exits.describe(error))
+        if together:
+            with suppress(StorageError):  # the disk may be the trouble
+                self._timers()
+                if self._recorder:
+                    self._recorder.end(_STATUSES.get(type(error), "failed"), exits.describe(error))
+            self._transport.share("ending early", None)  # a launcher kills rank 0 once another has gone
+
+    def _note(self, text: str) -> None:
+        path = self._out / "logs" / f"rank-{self._transport.rank}.log"
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+
+def _paused_seconds() -> float:
+    """What `now`, and so every timer but the round's, has left out so far: compiling and loading code."""
+    running = now()
+    return time.perf_counter() - running

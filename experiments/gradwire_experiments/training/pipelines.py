@@ -1,0 +1,105 @@
+"""A config's `[pipeline]` made into a simulation: the model is traced, and its cuts are chosen."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradwire.data import Data
+from gradwire.devices import is_xla, tuned
+from gradwire.errors import ConfigError
+from gradwire.models.zoo import check_inputs
+from gradwire.pipeline.settings import Pipeline
+from gradwire.pipeline.simulation import PipelineSimulation
+from gradwire.pipeline.split import Split
+from gradwire.plugins.optimizer import PlainSGD
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.planning import splitting
+from gradwire_experiments.planning.plans import Plan, read_plan
+
+_USUAL_MICROBATCHES = 4
+_AGGREGATION_VECTORS = 3  # a float64 total, and the estimate
+
+
+def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options: Any) -> PipelineSimulation:
+    """The stage that this rank runs."""
+    if is_xla(config.device):
+        raise ConfigError("runs on the CPU and on CUDA only.", "pipeline")
+    if config.workers_at_once > 1:
+        raise ConfigError("does not work in a pipeline. Leave it out.", "workers_at_once")
+    saved = _saved_plan(pipeline, config.batch_size)
+    stages = pipeline.stages or len(pipeline.cuts or ()) + 1
+    usual = saved.microbatches if saved else min(max(_USUAL_MICROBATCHES, stages), config.batch_size)
+    microbatches = pipeline.microbatches or usual
+    schedule = pipeline.schedule or (saved.schedule if saved else "1f1b")
+
+    data = config.model.normalised(data)
+    largest = min(config.batch_size, len(data.train))
+    inputs = data.train.batch(np.arange(-(-largest // microbatches)))[0]
+    check_inputs(config.model.name, inputs, data.classes)
+    with tuned(torch.device("cpu"), config.threads):
+        model = config.model.create(data.input_shape, data.classes, config.seed)
+        split = Split(model, inputs, config.seed, config.precision)
+    if saved and saved.signature != split.traced.signature:
+        raise ConfigError(
+            f'was made for "{saved.model}", whose layers are not this model\'s.', "pipeline.plan"
+        )
+
+    key = "plan" if saved else "cuts" if pipeline.cuts is not None else ""
+    try:
+        if saved:
+            split.cut(saved.cuts)
+        elif pipeline.cuts is not None:
+            split.cut(pipeline.cuts)
+        elif pipeline.memory is not None or stages > 1:
+            plan = splitting.split(
+                model,
+                inputs,
+                stages=pipeline.stages,
+                memory_bytes=pipeline.memory,
+                microbatches=microbatches,
+                schedule=schedule,
+                optimizer_states=_extra_vectors(config),
+                traced=split.traced,
+            )
+            split.cut(plan.cuts)
+    except ConfigError as error:
+        if error.key == "model":
+            raise
+        raise (error.within(key) if key else error).within("pipeline") from None
+    return PipelineSimulation(
+        split,
+        data,
+        config,
+        microbatches=microbatches,
+        schedule=schedule,
+        stage=rank % split.stages,
+        **options,
+    )
+
+
+def _saved_plan(pipeline: Pipeline, batch_size: int) -> Plan | None:
+    if pipeline.plan is None:
+        return None
+    try:
+        plan = read_plan(pipeline.plan)
+    except ConfigError as error:
+        raise ConfigError(str(error), "pipeline.plan") from None
+    if not plan.signature:
+        raise ConfigError("was made from a profile without a model, so it cannot be run.", "pipeline.plan")
+    if pipeline.stages not in (None, len(plan.stages)):
+        raise ConfigError(f"is {pipeline.stages}, but the plan has {len(plan.stages)}.", "pipeline.stages")
+    if not pipeline.microbatches and plan.microbatches > batch_size:
+        problem = f"has {plan.microbatches} micro-batches, but batch_size is only {batch_size}."
+        raise ConfigError(f"{problem} Set pipeline.microbatches, or plan again.", "pipeline.plan")
+    return plan
+
+
+def _extra_vectors(config: Config) -> int:
+    """What a stage holds of the size of its weights, besides them and their gradient."""
+    optimizer, footprint = getattr(config.algorithm, "optimizer", None), config.footprint()
+    states = 2
+    if isinstance(optimizer, PlainSGD):
+        states = int(bool(optimizer.momentum or getattr(config.algorithm, "momentum", 0)))
+    kept = footprint.kept + footprint.held + footprint.gathered * config.cohort_size
+    return states + _AGGREGATION_VECTORS + int(np.ceil(kept))

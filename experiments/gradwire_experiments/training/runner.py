@@ -1,0 +1,153 @@
+"""`run`: from a config to a finished folder, on one process, on forked ones or under a launcher."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from gradwire import launcher
+from gradwire.comm.transport import Alone, Transport, connect
+from gradwire.data import Data
+from gradwire.errors import TransportError
+from gradwire.simulation import Simulation
+from gradwire.storage.log import Log, read_log
+from gradwire_experiments.config.loading import ConfigLike, load_for
+from gradwire_experiments.config.overrides import Overrides
+from gradwire_experiments.config.run_config import Config
+from gradwire_experiments.processes import forking, sentinel
+from gradwire_experiments.processes.forking import Procs
+from gradwire_experiments.processes.rank import own_rank
+from gradwire_experiments.processes.watchdog import Watchdog
+from gradwire_experiments.training import continuing, estimate, folder, inputs, job, ranks
+from gradwire_experiments.training.loop import Training
+from gradwire_experiments.training.progress import Display, Progress, Warnings
+
+
+def run(
+    config: ConfigLike = None,
+    overrides: Overrides = (),
+    *,
+    out: Path | str | None = None,
+    procs: Procs = None,
+    progress: bool = False,
+) -> Log:
+    """Train, or continue the run in `out`, and give its log. A finished run is left alone.
+
+    `config` is a recipe's name, a file, a table or a `Config`. Under mpirun or torchrun every rank calls
+    this. Otherwise it runs in this process, or forks `procs`; "auto" is one for each core, where that pays.
+    A pipeline or `sync_batchnorm` forks the processes that it needs.
+    A run that ends early raises `Diverged` or `Interrupted`.
+    """
+    return read_log(train(config, overrides, out, procs, progress))
+
+
+def train(
+    config: ConfigLike, overrides: Overrides, out: Path | str | None, procs: Procs, progress: bool
+) -> Path:
+    """Like `run`, but it gives the folder, and reads no log into memory."""
+    name = Path(config).stem if isinstance(config, str | Path) else "run"
+    given = None if out is None else Path(out).expanduser()
+    display = Display() if progress else Warnings()
+    if own_rank() is None:
+        return start(load_for(given, config, overrides), given, procs, display, name)
+    read, asked = partial(load_for, given, config, overrides), None if procs == "auto" else procs
+    with ranks.connected(read, lambda only: [only], asked, given) as (loaded, transport, watchdog):
+        return execute(loaded, given, transport, display, watchdog, name)
+
+
+def execute(
+    config: Config,
+    out: Path | None,
+    transport: Transport,
+    progress: Progress,
+    watchdog: Watchdog | None = None,
+    name: str = "run",
+    data: Data | None = None,
+) -> Path:
+    """Do a run on processes that are connected already, and give its folder."""
+    first, started = transport.rank == 0, launcher.detect()
+    if (
+        out
+        and transport.agree("looking at the folder", lambda: first and _is_finished(config, out, progress))[0]
+    ):
+        return out
+    made: list[Simulation] = []
+
+    def set_up() -> None:
+        made.append(job.prepare(config, transport, data))
+        job.check_processes(made[0], transport.size)
+        here = min(started.local_size, transport.size) if started else 1
+        estimate.needs(config, made[0], out, transport.size, here).check()
+
+    transport.agree("setting up", set_up)
+    place = (
+        out or transport.agree("choosing a folder", lambda: folder.create_new(name) if first else Path())[0]
+    )
+    with _sparing_the_collector():
+        _train(config, made.pop(), place, progress, transport, watchdog)
+    return place
+
+
+def start(
+    config: Config,
+    out: Path | None,
+    procs: Procs,
+    progress: Progress,
+    name: str = "run",
+    data: Data | None = None,
+) -> Path:
+    """Do a run without a launcher, and give its folder. By default it takes the fewest processes that it can."""
+    if out and _is_finished(config, out, progress):
+        return out
+    sim = job.prepare(config, Alone(), data)
+    needs = estimate.without_launcher(config, sim, out, procs)
+    needs.check()
+    transport = connect("mpi") if config.transport == "mpi" else Alone()
+    place = out or folder.create_new(name)
+    with _sparing_the_collector():
+        if needs.processes == 1:
+            _train(config, sim, place, progress, transport, None)
+            return place
+        try:
+            forking.fork(needs.processes, config.timeout, partial(_train, config, sim, place, progress))
+        except TransportError as error:
+            # Rank 0's sentinel does this too, but perhaps only after this process has exited.
+            folder.log_failure(place, sentinel.cause(place) or str(error))
+            raise
+    return place
+
+
+@contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Or a large cohort would have it search all that is loaded in each round, which also unshares a fork's pages."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _train(
+    config: Config,
+    sim: Simulation,
+    out: Path,
+    progress: Progress,
+    transport: Transport,
+    watchdog: Watchdog | None,
+) -> None:
+    Training(config, job.join(sim, transport), out, progress, watchdog).run()
+
+
+def _is_finished(config: Config, out: Path, progress: Progress) -> bool:
+    log = folder.earlier_run(out, config)
+    if not (log and folder.is_finished(log, config)):
+        return False
+    continuing.check(log, config, inputs.DataDigests(config, job.load_data(config)))
+    continuing.horizon_for(log, config, log.attributes["horizon"])
+    for change in inputs.changed_files(log, config)[:1]:
+        progress.warn(f"{change} The run in {out} had finished before that, and these are its results.")
+    if isinstance(progress, Display):
+        print(f"{out} has finished already, and is left as it is.", file=sys.stderr)
+    return True

@@ -1,0 +1,1 @@
+"""Groups of workers, the collectives between them, and the count of their bytes."""

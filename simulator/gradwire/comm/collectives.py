@@ -1,0 +1,237 @@
+"""How a group's collectives are carried out on the processes, and entered in the ledger."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradwire.comm import wire
+from gradwire.comm.host import Host
+from gradwire.comm.packed import Packed
+from gradwire.comm.reduction import Operation, Reduction
+from gradwire.comm.transport import Alone
+from gradwire.errors import Diverged
+from gradwire.layout import Layout
+from gradwire.timer import Timer, now
+from gradwire.timing.record import Kind, Message
+
+T = TypeVar("T")
+PerWorker = Callable[[int], T]  # worker id -> value; runs as that worker, on its clock
+Payload = tuple[Tensor, ...]  # its bytes are its size on the wire
+Decode = Callable[[int, Any], Tensor]  # (worker, payload) -> the vector that it stands for
+
+_MOST_ORDERED = 1024  # entries in a float64 term
+
+
+class SkipRound(Exception):
+    """There is nobody to aggregate over. The simulation logs the round as skipped and goes on."""
+
+
+class Decoder(ABC):
+    """A `Decode` that can also add a payload's vector to a sum, without making the vector."""
+
+    layout: Layout
+
+    @abstractmethod
+    def add_into(self, total: Tensor, worker: int, payload: Payload, weight: int) -> None:
+        """Add `weight` times the vector that the worker's payload stands for to `total`."""
+
+
+class Inbox(Mapping[int, T]):
+    """What a worker has received, by sender.
+
+    A process keeps one copy of a value for all its receivers, or a complete graph would take workers squared
+    models. Each read makes the reader a copy of its own, which a real worker would have had for nothing.
+    """
+
+    def __init__(self, values: Mapping[int, T], timer: Timer) -> None:
+        self._values, self._timer = values, timer
+
+    def __getitem__(self, sender: int) -> T:
+        with self._timer("simulate"):
+            return wire.copy(self._values[sender])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+@dataclass
+class Collectives:
+    """One collective among the workers `ids`, of which this process runs those in `hosted`."""
+
+    host: Host
+    ids: Sequence[int]
+    hosted: Sequence[int]
+    scope: str
+    digest: int
+    metered: bool
+
+    def __post_init__(self) -> None:
+        self._sent: dict[int, Message] = {}
+        self._failure: Diverged | None = None
+        self._decode_seconds = 0.0
+
+    def run(self, fn: PerWorker[T]) -> dict[int, T]:
+        """Copies of this process's values."""
+        with self.host.ledger.simulating():
+            values = self._copies(fn, send=False)
+            self._meet("run", None)
+        return values
+
+    def reduce(
+        self, operation: Operation, fn: PerWorker[Any], weights: Mapping[int, int], decode: Decode | None
+    ) -> Tensor:
+        """An all-reduce of the values or, with `decode`, the same result from an all-gather of payloads."""
+        if not self.ids:
+            raise SkipRound
+        host, transport = self.host, self.host.transport
+        spread = transport.size > 1 and max(Counter(host.homes[w] for w in self.ids).values()) == 1
+        reduction = Reduction(operation, host.device, single=spread and not decode)
+
+        def add(worker: int, value: Any) -> None:
+            start = now()
+            if isinstance(decode, Decoder):
+                decode.add_into(
+                    reduction.total_for(decode.layout.size, weights[worker]), worker, value, weights[worker]
+                )
+            else:
+                reduction.add(decode(worker, value) if decode else _term(value), weights[worker])
+            self._decode_seconds += now() - start
+
+        # float64 has no wider type to be added in, so its sum depends on the order. Small terms, such as
+        # Python's floats, are therefore kept apart, and added in the order of the workers.
+        doubles: dict[int, Any] = {}
+
+        def take(worker: int, value: Any) -> None:
+            term = None if decode else _term(value)
+            if isinstance(term, Tensor) and term.dtype == torch.float64 and term.numel() <= _MOST_ORDERED:
+                doubles[worker] = term.detach().cpu().numpy().copy()
+            else:
+                add(worker, value)
+
+        with host.ledger.simulating():
+            if decode and spread:
+                # A worker to a process: payloads travel, as on a real cluster. With more, it is
+                # cheaper for each process to decode its own and to send their sum.
+                for worker, payload in self._all_gather(fn).items():
+                    add(worker, payload)
+                start = now()
+                result = reduction.finish(Alone(), [reduction.share])
+                self._decode_seconds += now() - start
+            else:
+                self._each(fn, take)
+                shares, held = zip(*self._meet(operation, (reduction.share, doubles)), strict=True)
+                if any(held):
+                    if any(shares):
+                        raise TypeError(
+                            f"the terms of a {operation} differ: only some are small float64 tensors"
+                        )
+                    reduction, transport = Reduction(operation, host.device), Alone()
+                    for worker, entries in sorted(item for part in held for item in part.items()):
+                        reduction.add(torch.from_numpy(entries), weights[worker])
+                    shares = (reduction.share,)
+                start, before = now(), transport.seconds
+                result = reduction.finish(transport, list(shares), host.native)
+                host.timer.add("communicate", transport.seconds - before)
+                if not (decode and transport.rank):  # the sum of an all-gather is finished once
+                    self._decode_seconds += now() - start - (transport.seconds - before)
+            host.timer.add("decode", self._decode_seconds)
+            if decode and spread and transport.rank:
+                self._decode_seconds = 0.0  # every process did the same, and it counts once
+            for message in self._sent.values():
+                message.bytes_down = reduction.result_bytes
+            self._record("all_gather" if decode else "all_reduce", reduction.span)
+        return result
+
+    def gather(self, fn: PerWorker[T]) -> list[T]:
+        """Every worker's value."""
+        with self.host.ledger.simulating():
+            values = self._all_gather(fn)
+            self._record("all_gather")
+        return list(values.values())
+
+    def broadcast(self, nbytes: int) -> None:
+        """Nothing moves, since every process repeats the server's work; but the workers are charged."""
+        self._sent = {worker: Message(bytes_down=nbytes) for worker in self.hosted}
+        self._record("broadcast")
+
+    def exchange(self, fn: PerWorker[T], topology: Callable[[int], Sequence[int]]) -> dict[int, Inbox[T]]:
+        """The inboxes of this process's workers. A worker that is absent gets and sends nothing."""
+        host, transport, present = self.host, self.host.transport, set(self.ids)
+        with host.ledger.simulating():
+            values = self._copies(fn)
+            post: list[dict[int, tuple[list[int], T]]] = [{} for _ in range(transport.size)]
+            for sender, value in values.items():
+                receivers = sorted(present.intersection(topology(sender)))
+                self._sent[sender].bytes_up *= sum(receiver != sender for receiver in receivers)
+                for receiver in receivers:
+                    post[host.homes[receiver]].setdefault(sender, ([], value))[0].append(receiver)
+            letters, post[transport.rank] = post[transport.rank], {}  # these need not travel
+            parcels = [wire.serialise(part, host.device) for part in post]
+            notices = self._meet("exchange", [(outline, len(data)) for outline, data in parcels])
+            outlines, sizes = zip(*(notice[transport.rank] for notice in notices), strict=True)
+            with host.timer("communicate"):
+                received = transport.all_to_all([data for _, data in parcels], sizes)
+
+            for part in map(wire.deserialise, outlines, received):
+                letters.update(part)
+            inboxes: dict[int, dict[int, T]] = {worker: {} for worker in self.hosted}
+            for sender, (receivers, value) in sorted(letters.items()):
+                for receiver in receivers:
+                    inboxes[receiver][sender] = value
+                    self._sent[receiver].bytes_down += self._nbytes(value) * (receiver != sender)
+            self._record("exchange")
+        return {worker: Inbox(inbox, host.timer) for worker, inbox in inboxes.items()}
+
+    def _each(self, fn: PerWorker[T], take: Callable[[int, T], None], send: bool = True) -> None:
+        try:
+            for worker in self.hosted:
+                value = self.host.call(worker, fn, self.metered)
+                if send:
+                    self._sent[worker] = Message(bytes_up=self._nbytes(value))
+                take(worker, value)
+        except Diverged as failure:
+            self._failure = failure  # the others hear of it when they meet
+
+    def _copies(self, fn: PerWorker[T], send: bool = True) -> dict[int, T]:
+        values: dict[int, T] = {}
+        self._each(fn, lambda worker, value: values.update({worker: wire.copy(value)}), send)
+        return values
+
+    def _all_gather(self, fn: PerWorker[T]) -> dict[int, T]:
+        values, transport = self._copies(fn), self.host.transport
+        if transport.size == 1:
+            self._meet("gather", None)
+        else:
+            outline, data = wire.serialise(values, self.host.device)
+            outlines, sizes = zip(*self._meet("gather", (outline, len(data))), strict=True)
+            with self.host.timer("communicate"):
+                received = transport.all_gather(data, sizes).split(sizes)
+            values = {w: v for part in map(wire.deserialise, outlines, received) for w, v in part.items()}
+        return {worker: values[worker] for worker in self.ids}
+
+    def _nbytes(self, value: Any) -> int:
+        return wire.nbytes(value) if self.metered else 0
+
+    def _meet(self, call: str, value: T) -> list[T]:
+        step = f"{self.scope.lstrip('/') or 'the algorithm'}'s {call} (cohort {self.digest:08x})"
+        return self.host.meet(step, value, self._failure)
+
+    def _record(self, kind: Kind, span: int = 0) -> None:
+        if self.metered:
+            self.host.ledger.record(kind, self.scope.lstrip("/"), self._sent, self._decode_seconds, span)
+
+
+def _term(value: Any) -> Tensor | Packed:
+    if isinstance(value, Tensor | Packed):
+        return value
+    if isinstance(value, int | float):
+        return torch.tensor(value, dtype=torch.float64)
+    raise TypeError(f"a {type(value).__name__} cannot be added up: return a tensor, or pass `decode`")

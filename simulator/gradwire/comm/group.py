@@ -1,0 +1,170 @@
+"""A round's participants, and the collectives between them."""
+
+import copy
+import math
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwire.comm import wire
+from gradwire.comm.collectives import Collectives, Decode, Payload, PerWorker, SkipRound
+from gradwire.comm.host import Host
+from gradwire.comm.packed import Packed
+from gradwire.randomness import torch_rng
+
+T = TypeVar("T")
+
+
+class Local(Generic[T]):
+    """A value for each worker, made on first use and checkpointed. Only that worker may touch it."""
+
+    def __init__(self, host: Host, name: str, init: Callable[[], T]) -> None:
+        self._host, self._name, self._init = host, name, init
+
+    def __getitem__(self, worker: int) -> T:
+        self._host.expect(worker, f'the state "{self._name}"')
+        value: T = self._host.worker_state.get((self._name, int(worker)), self._init)
+        return value
+
+    def __setitem__(self, worker: int, value: T) -> None:
+        self._host.expect(worker, f'the state "{self._name}"')
+        self._host.worker_state.put((self._name, int(worker)), wire.copy(value))
+
+
+class Group:
+    """The workers that take part in a round. Every call is eager, and every process makes it.
+
+    A worker's code is a function of its id. Each collective calls it once for each worker, on the process
+    that hosts it, and counts the bytes of what it returns. The engine makes groups: the constructor is not public.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        weights: Mapping[int, int],
+        costs: Mapping[int, int] | None = None,
+        population_weight: int | None = None,
+        *,
+        population_size: int | None = None,
+        expected_size: int | None = None,
+    ) -> None:
+        if any(not isinstance(weight, int | np.integer) or weight < 0 for weight in weights.values()):
+            raise TypeError("weights are whole numbers from 0 up; apply a fractional one on the worker")
+        self.ids: Sequence[int] = tuple(sorted(map(int, weights)))
+        self._host, self._weights = host, {worker: int(weights[worker]) for worker in self.ids}
+        # Of all the workers, sampled or not: for rules that track a mean over the whole population.
+        self.population_weight = population_weight or sum(self._weights.values())
+        # The settings `workers` and `cohort`, which do not depend on the draw: for privacy accounting.
+        self.population_size = population_size or len(self.ids)
+        self.expected_size = expected_size or len(self.ids)
+        self._hosted = host.place({worker: costs[worker] if costs else 1 for worker in self.ids})
+        self._digest = zlib.crc32(np.array(list(self._weights.items())).tobytes())
+        self._scope, self._metered = "", True
+
+    @property
+    def round(self) -> int:
+        """The current round, from 1."""
+        return self._host.round
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The server's state: tensors and plain values, checkpointed. Workers may read it."""
+        return self._host.server_state.setdefault(self._scope, {})
+
+    @property
+    def diagnostics(self) -> bool:
+        """Whether the run has asked for measurements that cost time, such as a residual's norm."""
+        return self._host.diagnostics
+
+    def total_weight(self) -> int:
+        """The sum of the weights. If it is zero there is no mean to estimate, and the round is skipped."""
+        if not any(self._weights.values()):
+            raise SkipRound
+        return sum(self._weights.values())
+
+    def weight(self, worker: int) -> int:
+        """The worker's weight in `mean`."""
+        return self._weights[worker]
+
+    def sum(self, fn: PerWorker[Tensor | Packed | Payload], decode: Decode | None = None) -> Tensor:
+        """The sum of the workers' values, as an all-reduce; of `decode(worker, payload)`, as an all-gather.
+
+        Floats keep their type. Integers, `Packed` or not, are added exactly and come back as int64.
+        """
+        return self._collectives().reduce("sum", fn, dict.fromkeys(self.ids, 1), decode)
+
+    def mean(self, fn: PerWorker[Tensor | Packed | Payload], decode: Decode | None = None) -> Tensor:
+        """Like `sum`, but weighted and divided by the total weight. Integers give float32."""
+        common = math.gcd(*self._weights.values())  # so that equal weights cost no bits in an integer sum
+        if not common:
+            raise SkipRound
+        weights = {worker: weight // common for worker, weight in self._weights.items()}
+        return self._collectives().reduce("mean", fn, weights, decode)
+
+    def max(self, fn: PerWorker[Tensor | Packed]) -> Tensor:
+        """The largest of the workers' values, entry by entry."""
+        return self._collectives().reduce("max", fn, dict.fromkeys(self.ids, 1), None)
+
+    def gather(self, fn: PerWorker[T]) -> list[T]:
+        """Copies of the workers' values, in the order of `ids`."""
+        return self._collectives().gather(fn)
+
+    def broadcast(self, value: T) -> T:
+        """Send the workers a value that they will read. It is free if they can work it out themselves."""
+        self._collectives().broadcast(wire.nbytes(value))
+        return value
+
+    def exchange(
+        self, fn: PerWorker[T], topology: Callable[[int], Sequence[int]]
+    ) -> PerWorker[Mapping[int, T]]:
+        """Send each value to the workers that `topology(worker)` lists. Gives each one's inbox, by sender."""
+        return self._held(self._collectives().exchange(fn, topology), "an inbox")
+
+    def run(self, fn: PerWorker[T]) -> PerWorker[T]:
+        """Compute now and hold copies, with no traffic: for rules that need an update more than once."""
+        return self._held(self._collectives().run(fn), "a held value")
+
+    def local(self, name: str, init: Callable[[], T]) -> Local[T]:
+        """Per-worker state. `local[worker]` is made by `init` on first use, and may be changed in place."""
+        self._host.expect(None, "group.local")
+        self._host.stateful = True
+        return Local(self._host, f"{self._scope}/{name}", init)
+
+    def rng(self, purpose: str, worker: int | None = None) -> torch.Generator:
+        """A stream for this seed, round, scope, purpose and worker, from its start. No worker: shared."""
+        host = self._host
+        return torch_rng(host.seed, host.round, self._scope, purpose, worker, device=host.device)
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Add a column to the round's row. Values logged by several workers are averaged."""
+        if not re.fullmatch(r"\w[\w.\-]*", name):
+            raise ValueError(f"a column's name is made of letters, digits, '_', '.' and '-', unlike {name!r}")
+        self._host.ledger.log(self._host.worker, name, float(value))
+
+    def scope(self, name: str) -> "Group":
+        """The same workers, with state and random streams of their own: for a nested plugin."""
+        scoped = copy.copy(self)
+        scoped._scope = f"{self._scope}/{name}"
+        return scoped
+
+    def unmetered(self) -> "Group":
+        """The same workers, with neither bytes nor time counted: for diagnostics and attackers."""
+        free = copy.copy(self)
+        free._metered = False
+        return free
+
+    def _collectives(self) -> Collectives:
+        self._host.expect(None, "a collective")
+        return Collectives(self._host, self.ids, self._hosted, self._scope, self._digest, self._metered)
+
+    def _held(self, values: Mapping[int, T], what: str) -> PerWorker[T]:
+        def read(worker: int) -> T:
+            self._host.expect(worker, what)
+            return values[worker]
+
+        return read

@@ -1,0 +1,93 @@
+"""What one process knows about the simulated workers: which are its own, and which is running."""
+
+import heapq
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from gradwire.comm.ledger import Ledger
+from gradwire.comm.transport import Transport
+from gradwire.errors import Diverged
+from gradwire.storage.worker_state import WorkerState
+from gradwire.timer import Timer
+
+T = TypeVar("T")
+
+
+class Host:
+    """The machinery that all the groups of a simulation share on one process."""
+
+    def __init__(
+        self, transport: Transport, timer: Timer, state: WorkerState, seed: int, device: torch.device
+    ) -> None:
+        self.transport, self.timer, self.seed, self.device = transport, timer, seed, device
+        self.worker_state = state
+        self.server_state: dict[str, dict[str, Any]] = {}  # by scope
+        self.ledger = Ledger(timer)
+        self.round = 0
+        self.extra_stretches = 0  # of batches, that the rounds so far have taken beyond one each
+        self.took_parts = False  # whether some round has done other than take its stretch whole, in one call
+        self.worker: int | None = None  # the one that is running
+        self.stateful = False  # whether some plugin keeps state on the workers
+        self.native = False  # whether to sum with the library's all-reduce
+        self.diagnostics = False  # whether plugins log what costs time to measure
+        self.reverse = False  # run workers in reverse, to show that their order does not matter
+        self.on_worker: Callable[[int | None], None] = lambda worker: None
+        self.homes: dict[int, int] = {}  # worker -> rank; kept across rounds once workers have state
+
+    def begin_round(self) -> None:
+        """Open the next round."""
+        self.round += 1
+        self.ledger.open()
+        if not self.stateful:
+            self.homes = {}
+
+    def place(self, costs: Mapping[int, int]) -> list[int]:
+        """Give each worker that has no process the least busy one, and return those that are here."""
+        loads = [0] * self.transport.size
+        for worker, cost in costs.items():
+            if worker in self.homes:
+                loads[self.homes[worker]] += cost
+        queue = sorted((load, rank) for rank, load in enumerate(loads))
+        for worker in sorted(costs, key=lambda worker: -costs[worker]):
+            if worker not in self.homes:
+                load, self.homes[worker] = queue[0]
+                heapq.heapreplace(queue, (load + costs[worker], self.homes[worker]))
+        return sorted((w for w in costs if self.homes[w] == self.transport.rank), reverse=self.reverse)
+
+    def call(self, worker: int, fn: Callable[[int], T], metered: bool) -> T:
+        """Run a function as a worker."""
+        self.worker = worker
+        self.on_worker(worker)
+        try:
+            with self.ledger.working(worker, metered):
+                value = fn(worker)
+            self.worker_state.settle()
+        except BaseException as error:
+            error.add_note(f"Raised by worker {worker} in round {self.round}, on rank {self.transport.rank}.")
+            raise
+        finally:
+            self.worker = None
+            self.on_worker(None)
+        return value
+
+    def expect(self, worker: int | None, what: str) -> None:
+        """Raise unless `worker` is the one running, so that what works on one process works on many."""
+        if worker != self.worker:
+            who = "the server" if self.worker is None else f"worker {self.worker}"
+            whose = "the server's" if worker is None else f"worker {worker}'s"
+            raise RuntimeError(
+                f"{who} cannot use {what}: that is {whose} alone. A worker's code is the function of its id "
+                "that is handed to a collective, and only collectives carry values between workers."
+            )
+
+    def meet(self, step: str, value: T, failure: Diverged | None = None) -> list[T]:
+        """Wait for the other processes and swap a small value. If a worker has diverged, all raise."""
+        with self.timer("wait"):
+            met = self.transport.share(
+                f"{step} in round {self.round}", (value, failure.worker if failure else None)
+            )
+        if diverged := [worker for _, worker in met if worker is not None]:
+            raise Diverged(self.round, min(diverged))
+        return [value for value, _ in met]

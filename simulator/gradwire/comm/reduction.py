@@ -1,0 +1,204 @@
+"""An all-reduce whose result does not depend on which process holds which term.
+
+Floats are added in float64 with integer weights, and divided last; integers are added exactly. Across
+processes it is an all-to-all of slices, a widened sum in rank order, and an all-gather.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradwire.comm import wire
+from gradwire.comm.packed import Alphabet, Packed
+from gradwire.comm.transport import Transport
+from gradwire.kernels import accumulate, pack
+
+Operation = Literal["sum", "mean", "max"]
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a vector is written: as plain entries of `dtype`, or as packed codes of an alphabet."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    alphabet: Alphabet | None = None
+
+    @classmethod
+    def of(cls, value: Tensor | Packed) -> "Form":
+        """The form that a value has."""
+        if isinstance(value, Packed):
+            return cls(torch.int64, (value.size,), value.alphabet)
+        return cls(value.dtype, tuple(value.shape))
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        return math.prod(self.shape)
+
+    def widened(self) -> "Form":
+        """The form in which terms are added."""
+        return Form(torch.float64 if self.dtype.is_floating_point else torch.int64, self.shape)
+
+    def nbytes(self, count: int) -> int:
+        """The size of the first `count` entries."""
+        return self.alphabet.nbytes(count) if self.alphabet else count * self.dtype.itemsize
+
+    def read(self, data: Tensor, count: int) -> Tensor:
+        """Entries from their bytes."""
+        return self.alphabet.read(data, count) if self.alphabet else wire.from_bytes(data, self.dtype)
+
+    def write(self, entries: Tensor) -> Tensor:
+        """The bytes of entries."""
+        if self.alphabet:
+            return pack(entries - self.alphabet.levels[0], self.alphabet.bits)
+        return wire.as_bytes(entries)
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one process brings: its terms' form and total weight, and whether it has added them up."""
+
+    form: Form
+    weight: int
+    folded: bool
+
+    def on_wire(self) -> Form:
+        """The form in which it travels."""
+        return self.form.widened() if self.folded else self.form
+
+
+class Reduction:
+    """Terms stream in through `add`; then the processes swap their `share` and call `finish`.
+
+    With `single`, this process has one term, which then travels in its own type, as on a real cluster.
+    """
+
+    def __init__(self, operation: Operation, device: torch.device, single: bool = False) -> None:
+        self._operation, self._device, self._single = operation, device, single
+        self._form: Form | None = None
+        self._weight = 0
+        self._term: Tensor | None = None
+        self._total: Tensor | None = None
+        self.result_bytes = 0
+        self.span = 0  # of a packed sum's alphabet
+
+    def add(self, value: Tensor | Packed, weight: int = 1) -> None:
+        """Take one term, which need not outlive the call unless it is the single one."""
+        self._expect(Form.of(value), weight)
+        if self._single:
+            self._term = value.data if isinstance(value, Packed) else wire.as_bytes(value)
+        elif isinstance(value, Packed):
+            self._total = self._fold_packed(self._total, value, weight)
+        else:
+            self._total = self._fold(self._total, value.detach().reshape(-1), weight)
+
+    def total_for(self, size: int, weight: int) -> Tensor:
+        """The float64 total, for the caller to add a weighted float32 term to in place."""
+        self._expect(Form(torch.float32, (size,)), weight)
+        if self._total is None:
+            self._total = torch.zeros(size, dtype=torch.float64, device=self._device)
+        return self._total
+
+    @property
+    def share(self) -> Share | None:
+        """What the other processes need to know, or None if this one has no terms."""
+        return Share(self._form, self._weight, self._term is None) if self._form else None
+
+    def finish(self, transport: Transport, shares: list[Share | None], native: bool = False) -> Tensor:
+        """The result. At least one process must have a term."""
+        for share in filter(None, shares):
+            self._expect(share.form, 0)
+        form, weight = self._form, sum(share.weight for share in shares if share)
+        assert form
+        result = self._result_form(form, weight)
+        self.result_bytes = result.nbytes(form.size)
+        if result.alphabet and self._operation != "max":
+            self.span = len(result.alphabet.levels) - 1
+        if transport.size == 1:
+            assert self._total is not None
+            entries = self._narrow(self._total, result, weight)
+        elif native and self._operation != "max" and form.dtype in (torch.float32, torch.float64):
+            entries = transport.all_reduce(self._own_sum(form))
+            entries = entries.div_(weight) if self._operation == "mean" else entries
+        else:
+            entries = self._across(transport, shares, result, weight)
+        if self._operation == "mean" and not entries.is_floating_point():
+            entries = entries.double().div_(weight).float()
+        return entries.view(form.shape)
+
+    def _across(self, transport: Transport, shares: list[Share | None], result: Form, weight: int) -> Tensor:
+        # Slices start at multiples of 8 entries, where packed codes start on a byte.
+        step = 8 * -(-result.size // (8 * transport.size))
+        slices = list(pairwise(min(rank * step, result.size) for rank in range(transport.size + 1)))
+        start, stop = slices[transport.rank]
+        forms = [share.on_wire() if share else None for share in shares]
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+
+        parts = [nothing] * transport.size
+        if own := forms[transport.rank]:
+            data = self._term if self._total is None else wire.as_bytes(self._total)
+            assert data is not None
+            parts = [data[own.nbytes(a) : own.nbytes(b)] for a, b in slices]
+        received = transport.all_to_all(parts, [form.nbytes(stop - start) if form else 0 for form in forms])
+
+        total = None
+        for share, form, part in zip(shares, forms, received, strict=True):
+            if share and form and form.alphabet:
+                total = self._fold_packed(total, Packed(part, stop - start, form.alphabet), share.weight)
+            elif share and form:
+                total = self._fold(total, form.read(part, stop - start), 1 if share.folded else share.weight)
+        assert total is not None
+        done = result.write(self._narrow(total, result, weight))
+        return result.read(transport.all_gather(done, [result.nbytes(b - a) for a, b in slices]), result.size)
+
+    def _expect(self, form: Form, weight: int) -> None:
+        if self._form not in (None, form):
+            raise TypeError(f"the terms of a {self._operation} differ: one is {self._form}, another {form}")
+        self._form = form
+        self._weight += weight
+
+    def _fold(self, total: Tensor | None, entries: Tensor, weight: int) -> Tensor:
+        wide = torch.float64 if entries.is_floating_point() else torch.int64
+        entries = entries.to(self._device)
+        if self._operation == "max":
+            return entries.to(wide, copy=True) if total is None else torch.maximum(total, entries, out=total)
+        if total is None:
+            total = torch.zeros(len(entries), dtype=wide, device=self._device)
+        if wide == torch.float64:
+            accumulate(total, entries, weight)
+        else:
+            total.add_(entries, alpha=weight)
+        return total
+
+    def _fold_packed(self, total: Tensor | None, value: Packed, weight: int) -> Tensor:
+        if self._operation == "max" and total is None:
+            return value.unpack().to(self._device)
+        if total is None:
+            total = torch.zeros(value.size, dtype=torch.int64, device=self._device)
+        for start, levels in value.pieces():
+            self._fold(total[start : start + len(levels)], levels, weight)
+        return total
+
+    def _result_form(self, form: Form, weight: int) -> Form:
+        if form.alphabet:
+            return Form(
+                torch.int64, form.shape, form.alphabet.summed(1 if self._operation == "max" else weight)
+            )
+        return form if form.dtype.is_floating_point or self._operation == "max" else form.widened()
+
+    def _narrow(self, total: Tensor, result: Form, weight: int) -> Tensor:
+        if self._operation == "mean" and total.is_floating_point():
+            total.div_(weight)
+        return total.to(result.dtype)
+
+    def _own_sum(self, form: Form) -> Tensor:
+        if self._term is not None:
+            return form.read(self._term, form.size) * self._weight
+        if self._total is None:
+            return torch.zeros(form.size, dtype=form.dtype, device=self._device)
+        return self._total.to(form.dtype)

@@ -1,0 +1,142 @@
+"""torch.distributed: gloo on the CPU, NCCL on CUDA."""
+
+import atexit
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire import launcher
+from gradwire.comm.transport.base import Transport
+from gradwire.errors import LostContact
+
+# The library cannot tell a slow rank from a stalled one, so the runner's watchdog judges that instead.
+_PATIENCE = timedelta(days=30)
+_TAG = 0x6777  # keeps these messages apart from any that the caller sends in the same group
+_PROBE_TAG = _TAG + 1  # nothing is ever sent with it
+
+
+class Distributed(Transport):
+    """A process group that has been started; by default, all the ranks."""
+
+    name = "torch"
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self.group = group
+        self._outer: Transport | None = None
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if dist.get_backend(group) == "nccl":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+
+    @classmethod
+    def start(cls, device: torch.device | str, **rendezvous: Any) -> Self:
+        """Start the process group: from torchrun's environment, or from a store, rank and world size."""
+        started = launcher.detect()
+        # NCCL's ranks cannot share a GPU.
+        apart = not started or started.local_size <= torch.cuda.device_count()
+        backend = "nccl" if torch.device(device).type == "cuda" and apart else "gloo"
+        if backend == "nccl":
+            torch.cuda.set_device(device)
+        dist.init_process_group(backend, timeout=_PATIENCE, **rendezvous)
+        transport = cls()
+        atexit.register(transport.close)  # or gloo's threads may abort the process as it ends
+        return transport
+
+    @classmethod
+    def start_over(cls, outer: Transport, device: torch.device | str) -> Self:
+        """Start among the ranks of another transport, which carries the address of rank 0's store."""
+        hosts = outer.share("finding the hosts", socket.gethostname())
+        host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
+        server = dist.TCPStore(host, 0, outer.size, True, wait_for_workers=False) if outer.rank == 0 else None
+        port = outer.share("finding the store", server.port if server else 0)[0]
+        store = server or dist.TCPStore(host, port, outer.size)
+        transport = cls.start(device, store=store, rank=outer.rank, world_size=outer.size)
+        transport._outer = outer
+        return transport
+
+    def abort(self, code: int) -> NoReturn:
+        if self._outer:
+            self._outer.abort(code)
+        super().abort(code)
+
+    def close(self) -> None:
+        if self.group is None and dist.is_initialized():
+            # gloo's threads need the interpreter to let go of their last work, and abort if it is ending.
+            time.sleep(0.1)
+            dist.destroy_process_group()
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """For calls of the library on `group` that wait for the other ranks."""
+        with self._blocked(), self._connected():
+            yield
+
+    def _divided(self, teams: Sequence[int]) -> Transport:
+        if self.group is not None:
+            return super()._divided(teams)
+        members = [[rank for rank in range(self.size) if teams[rank] == team] for team in sorted(set(teams))]
+        with self.connected():
+            own, _ = dist.new_subgroups_by_enumeration(members, timeout=_PATIENCE)
+        assert isinstance(own, dist.ProcessGroup)
+        return Distributed(own)
+
+    def _all_to_all(self, parts: list[Tensor], sizes: Sequence[int]) -> Tensor:
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        with self._connected():
+            if self.device.type == "cpu":
+                self._pairwise(parts, received.split(list(sizes)))
+            else:
+                dist.all_to_all_single(
+                    received, torch.cat(parts), list(sizes), list(map(len, parts)), self.group
+                )
+        return received
+
+    def _pairwise(self, parts: Sequence[Tensor], places: Sequence[Tensor]) -> None:
+        """Ask to receive before sending. gloo's own all-to-all sends first, so its request queues behind
+        its data, and the two directions of a slow link take turns: up to twice the time.
+        """
+        group = self.group or dist.group.WORLD
+        assert group
+        others = [(self.rank + step) % self.size for step in range(1, self.size)]
+        outgoing = [(rank, parts[rank].contiguous()) for rank in others if len(parts[rank])]
+        requests = [group.recv([places[rank]], rank, _TAG) for rank in others if len(places[rank])]
+        requests += [group.send([part], rank, _TAG) for rank, part in outgoing]
+        places[self.rank].copy_(parts[self.rank])
+        for request in requests:
+            request.wait()
+
+    def _all_reduce(self, values: Tensor) -> Tensor:
+        with self._connected():
+            dist.all_reduce(values, group=self.group)
+        return values
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not self._is_cut(error):
+                raise
+            cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            raise LostContact(f"lost contact with another rank ({cause}).") from None
+
+    def _is_cut(self, error: RuntimeError) -> bool:
+        """Whether the error came from a broken connection.
+
+        gloo's errors are all of one type. But it refuses at once to wait for a rank whose connection has closed.
+        """
+        group = self.group or dist.group.WORLD
+        if self.device.type != "cpu" or not group:
+            return isinstance(error, dist.DistNetworkError | dist.DistBackendError)
+        try:
+            for rank in set(range(self.size)) - {self.rank}:
+                group.recv([torch.empty(1)], rank, _PROBE_TAG)
+        except RuntimeError:
+            return True
+        return False

@@ -1,0 +1,267 @@
+"""Frozen dataclasses whose fields are config keys: validated, read from tables and written back."""
+
+import dataclasses
+import inspect
+import os
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+
+from annotated_types import Ge, Gt, Le, Lt
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from gradwire.config import registry
+from gradwire.config.units import Quantity
+from gradwire.errors import ConfigError, suggest
+
+Count = Annotated[int, Ge(1)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Fraction = Annotated[float, Gt(0), Le(1)]
+BelowOne = Annotated[float, Ge(0), Lt(1)]
+
+
+@dataclass(frozen=True)
+class Options:
+    """A table of settings. Each field is checked against its annotation, and then `check` is called."""
+
+    rest: ClassVar[str | None] = None  # a dictionary field that takes the keys that no other field has
+    # Sets of keys that say one thing in different ways. An override of one removes the others.
+    rival_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
+    def __post_init__(self) -> None:
+        for key, hint in option_types(type(self)).items():
+            value = _with_default_name(type(self), key, getattr(self, key))
+            object.__setattr__(self, key, convert(key, hint, value))
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ConfigError` if fields that are valid alone do not fit together."""
+
+    @classmethod
+    def build(cls, value: Any) -> Self:
+        """From a table as TOML gives it. An instance passes as it is."""
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, Mapping):
+            raise ConfigError(f"expected a table, not {value!r}.")
+        return cls.from_keys(value, "there is")
+
+    @classmethod
+    def from_keys(cls, table: Mapping[str, Any], subject: str) -> Self:
+        """From keys alone. `subject` opens the message about an unknown key."""
+        hints = {key: hint for key, hint in option_types(cls).items() if key != cls.rest}
+        known: dict[str, Any] = {}
+        rest: dict[str, Any] = {}
+        for spelt, value in table.items():
+            key = spelt if spelt in hints else registry.match(spelt, hints)
+            if key in known:
+                raise ConfigError(f'is given twice, once as "{spelt}".', key)
+            if key is not None:
+                known[key] = convert(key, hints[key], _with_default_name(cls, key, value))
+            elif cls.rest:
+                rest[spelt] = value
+            else:
+                raise ConfigError(f"{subject} no such option. {suggest(spelt, hints)}", spelt)
+        for field in dataclasses.fields(cls):
+            required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+            if field.init and required and field.name not in known:
+                raise ConfigError("is missing, and has no default.", field.name)
+        return cls(**known, **({cls.rest: rest} if cls.rest else {}))
+
+    def table(self) -> dict[str, Any]:
+        """The table that `build` turns into this. Keys that are unset are left out."""
+        values = {key: getattr(self, key) for key in option_types(type(self))}
+        rest = values.pop(self.rest) if self.rest else {}
+        for key, value in values.items():
+            if value is None and default_of(type(self), key) is not None:
+                values[key] = "none"  # left out, it would be read back as its default
+        return {key: plain(value) for key, value in (values | rest).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Plugin(Options):
+    """Options that are chosen by name, from the entry points `gradwire.<kind>s` or from a file."""
+
+    kinds: ClassVar[tuple[str, ...]] = ()  # where a name is looked for; the first is this plugin's own kind
+
+    @classmethod
+    def build(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        name, table = split_name(value)
+        found = cls.find(name)
+        return found.from_keys(table, f"{found.plugin_name()} has")
+
+    @classmethod
+    def find(cls, name: str) -> type[Self]:
+        """The class that a name or a reference stands for."""
+        if registry.is_reference(name):
+            found = registry.load(name)
+        else:
+            points = {key: point for kind in cls.kinds for key, point in registry.installed(kind).items()}
+            key = registry.match(name, points)
+            if key is None:
+                raise ConfigError(f'there is no {cls.kinds[0]} "{name}". {suggest(name, points)}', "name")
+            found = points[key].load()
+        if not (isinstance(found, type) and issubclass(found, cls)):
+            raise ConfigError(f'"{name}" is not a subclass of gradwire.{cls.__name__}.', "name")
+        if missing := sorted(getattr(found, "__abstractmethods__", ())):
+            raise ConfigError(f'"{name}" does not define {" or ".join(missing)}.', "name")
+        option_types(found)  # names an annotation that cannot be read
+        for parent in found.__mro__:
+            undecorated = issubclass(parent, Plugin) and "__dataclass_fields__" not in vars(parent)
+            if undecorated and any(
+                "ClassVar" not in str(h) for h in inspect.get_annotations(parent).values()
+            ):
+                raise ConfigError(
+                    f"{parent.__name__} has options, so it needs @dataclass(frozen=True).", "name"
+                )
+        return found
+
+    @classmethod
+    def plugin_name(cls) -> str:
+        """What a config calls this class."""
+        for name, point in registry.installed(cls.kinds[0]).items():
+            if point.value == f"{cls.__module__}:{cls.__qualname__}":
+                return name
+        return registry.reference_to(cls)
+
+    def table(self) -> dict[str, Any]:
+        return {"name": self.plugin_name(), **super().table()}
+
+
+def split_name(value: Any) -> tuple[str, dict[str, Any]]:
+    """The name and the other keys of a plugin, given as its name alone or as a table."""
+    if isinstance(value, str):
+        return value, {}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"expected a name, or a table with a name, not {value!r}.")
+    key = registry.match("name", value)
+    if key is None:
+        raise ConfigError("is missing: the table must say which plugin it is for.", "name")
+    if not isinstance(value[key], str):
+        raise ConfigError(f"expected text, not {value[key]!r}.", "name")
+    return value[key], {other: item for other, item in value.items() if other != key}
+
+
+def _with_default_name(cls: type[Options], key: str, value: Any) -> Any:
+    """A table that names no plugin is for the field's default one."""
+    if not isinstance(value, Mapping) or registry.match("name", value):
+        return value
+    default = default_of(cls, key)
+    return {"name": default.table()["name"], **value} if isinstance(default, Plugin) else value
+
+
+def default_of(cls: type[Options], key: str) -> Any:
+    """A key's default, or `dataclasses.MISSING`."""
+    field = cls.__dataclass_fields__[key]
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def parts(options: Options, key: str = "") -> Iterator[tuple[str, Options]]:
+    """These options and all within them, with their dotted keys. A feedback rule shares its inner rule's."""
+    yield key, options
+    for name in option_types(type(options)):
+        if isinstance(inner := getattr(options, name), Options):
+            yield from parts(inner, key if name == "inner" else f"{key}.{name}".lstrip("."))
+
+
+class FileText(str):
+    """Text that was read from a file. As a path, it is relative to that file's `folder`."""
+
+    folder = Path()
+
+
+_option_types: dict[type, dict[str, Any]] = {}
+
+
+def option_types(cls: type[Options]) -> dict[str, Any]:
+    """Each config key of a class, with its annotation."""
+    if cls not in _option_types:
+        try:
+            hints = typing.get_type_hints(cls, include_extras=True)
+        except NameError as error:
+            raise ConfigError(f"the annotations of {cls.__name__} cannot be read: {error}.") from None
+        _option_types[cls] = {
+            field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init
+        }
+    return _option_types[cls]
+
+
+def convert(key: str, hint: Any, value: Any) -> Any:
+    """`value` as the type that `hint` asks for, or a `ConfigError` that names `key`."""
+    try:
+        return _convert(hint, value)
+    except ConfigError as error:
+        raise error.within(key) from None
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    choices = get_args(hint) if get_origin(hint) in (typing.Union, UnionType) else (hint,)
+    if NoneType in choices and (value is None or (isinstance(value, str) and value.lower() == "none")):
+        return None
+    errors = {}
+    for choice in choices:
+        try:
+            if choice is not NoneType:
+                return _convert_one(choice, value)
+        except ConfigError as error:
+            errors[isinstance(choice, type) and issubclass(choice, Quantity)] = error
+    raise errors.get(isinstance(value, str)) or errors.popitem()[1]  # text was probably meant as a quantity
+
+
+def _convert_one(hint: Any, value: Any) -> Any:
+    bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    if isinstance(bare, type) and issubclass(bare, Options):
+        return bare.build(value)
+    if isinstance(bare, type) and issubclass(bare, Quantity):
+        return bare(value)
+    if bare is Path:
+        if not isinstance(value, str | Path) or "\0" in str(value):
+            raise ConfigError(f"expected a path, not {value!r}.")
+        folder = value.folder if isinstance(value, FileText) else Path()
+        return (folder / os.path.expanduser(value)).absolute()
+    if get_origin(bare) is Literal and all(isinstance(word, str) for word in get_args(bare)):
+        if word := registry.match(str(value), get_args(bare)):
+            return word
+        raise ConfigError(f"cannot be {value!r}. {suggest(str(value), get_args(bare))}")
+    if get_origin(bare) is tuple and get_args(bare)[1:] == (...,):
+        items = value if isinstance(value, list | tuple) else [value]
+        value = tuple(_convert(get_args(bare)[0], item) for item in items)
+        if bare is hint:
+            return value
+    if isinstance(value, bool) and bare in (int, float):
+        raise ConfigError(f"expected a number, not {str(value).lower()}.")
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError as error:
+        problem = (
+            error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0].partition(", got")[0]
+        )
+        raise ConfigError(f"{problem}, not {value!r}.") from None
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    if dataclasses.is_dataclass(hint):
+        return TypeAdapter(hint)
+    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+
+
+def plain(value: Any) -> Any:
+    """A key's value, as a table holds it."""
+    if isinstance(value, Options):
+        return value.table()
+    if isinstance(value, Quantity | Path):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items() if item is not None}
+    return registry.reference_to(value) if hasattr(value, "__qualname__") else value

@@ -1,0 +1,1 @@
+"""Pretrained weights, new heads, and freezing what is below a head."""

@@ -1,0 +1,99 @@
+"""Aggregators, which combine the workers' updates, and the feedback rules that wrap them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, cast
+
+from torch import Tensor
+
+from gradwire.comm.collectives import PerWorker
+from gradwire.comm.group import Group
+from gradwire.config import registry
+from gradwire.config.options import Plugin, option_types, split_name
+from gradwire.errors import ConfigError
+from gradwire.layout import Layout
+from gradwire.plugins.common import AnySettings, Footprint
+
+Echo = Callable[[int, Tensor], None]  # (worker, what its message decodes to); called as that worker
+
+
+@dataclass(frozen=True)
+class Aggregator(Plugin, ABC):
+    """Estimates the weighted mean of the workers' updates."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("aggregator", "compressor")
+    unbiased: ClassVar[bool] = False  # the estimate's expectation is the exact mean
+    magnitudes: ClassVar[tuple[float, float]] = (0.0, math.inf)  # the nonzero entries that it can carry
+    private: ClassVar[bool] = False  # it promises differential privacy, so nothing else may leave a worker
+
+    @abstractmethod
+    def aggregate(
+        self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
+    ) -> Tensor:
+        """The estimate, as a new vector. Calls `update`, and `echo` if given, once for each worker.
+
+        What `update` returns is valid until its next call, and is not the aggregator's to change.
+        """
+
+    @property
+    def layerwise(self) -> bool:
+        """Whether it can send a layer before it has seen the others, and so overlap with the backward pass."""
+        return False
+
+    def footprint(self) -> Footprint:
+        """The memory that it needs for each worker, without that of an aggregator within it."""
+        return Footprint()
+
+    def check_with(self, settings: AnySettings) -> None:
+        """Raise `ConfigError` if this makes no sense with the run's algorithm, cohort or other settings."""
+
+    @classmethod
+    def build(cls, value: Any) -> Self:
+        """As for any plugin; the key `feedback` wraps the result in the rule that it names."""
+        if isinstance(value, cls):
+            return value
+        name, table = split_name(value)
+        key = registry.match("feedback", table) if cls is Aggregator else None
+        feedback = table.pop(key) if key else "none"
+        try:
+            inner = super().build({"name": name, **table})
+        except ConfigError as error:
+            if cls is Aggregator and error.key in table and registry.misspells(error.key, "feedback"):
+                raise ConfigError(f'{name} has no such option. Did you mean "feedback"?', error.key) from None
+            raise
+        try:
+            rule, options = split_name(feedback)
+            if rule.lower() == "none":
+                return inner
+            return cast(Self, Feedback.build({"name": rule, **options, "inner": inner}))
+        except ConfigError as error:
+            if error.key in option_types(type(inner)):  # the rule objects to an option of what it wraps
+                raise
+            raise (ConfigError(error.problem) if error.key in ("name", "inner") else error).within(
+                "feedback"
+            ) from None
+
+
+@dataclass(frozen=True)
+class Feedback(Aggregator):
+    """Wraps an aggregator and makes up for its error. A config selects it with the key `feedback`."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("feedback",)
+
+    inner: Aggregator
+
+    @property
+    def layerwise(self) -> bool:
+        return self.inner.layerwise
+
+    def footprint(self) -> Footprint:
+        return Footprint(kept=1)
+
+    def table(self) -> dict[str, Any]:
+        rule = super().table()
+        inner = rule.pop("inner")
+        if "feedback" in inner:
+            raise ConfigError("one feedback rule cannot wrap another.", "feedback")
+        return {**inner, "feedback": rule if len(option_types(type(self))) > 1 else rule["name"]}

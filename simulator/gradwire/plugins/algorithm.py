@@ -1,0 +1,41 @@
+"""Algorithms, which say what happens in a round of training."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from gradwire.config.options import Plugin
+from gradwire.plugins.common import AnyRound, AnySettings, Footprint
+
+
+@dataclass(frozen=True)
+class Algorithm(Plugin, ABC):
+    """One round of training: who takes part, what they compute and how the model moves."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("algorithm",)
+    sends: ClassVar[Literal["gradients", "steps"]] = "gradients"  # or what local steps did to the weights
+    extra_vectors: ClassVar[int] = 0  # dense vectors that travel each way beside the model and the update
+    decentralised: ClassVar[bool] = False  # there is no server, so the workers are never sent its model
+
+    @abstractmethod
+    def round(self, sim: AnyRound) -> None:
+        """Run round `sim.round`. Every process calls this, and must do the same in it."""
+
+    def check_with(self, settings: AnySettings) -> None:
+        """Raise `ConfigError` if this makes no sense with the run's aggregator, cohort or other settings."""
+
+    def footprint(self) -> Footprint:
+        """The memory that it needs for each worker."""
+        return Footprint()
+
+    def batches_per_round(self, batches: int) -> int:
+        """How many batches a worker trains on in a round, if its examples make `batches` of them.
+
+        By default that is the algorithm's own `local_steps`, if it has one, and otherwise 1.
+        """
+        steps = getattr(self, "local_steps", None)
+        return steps if isinstance(steps, int) else 1
+
+    def rounds_per_epoch(self, batches: int, settings: AnySettings) -> float:
+        """The rounds that train on as many examples as all the workers hold."""
+        return float(batches * settings.workers / (self.batches_per_round(batches) * settings.cohort_size))

@@ -1,0 +1,125 @@
+"""Compressors, which turn one worker's vector into a payload, and the codec that applies one in a round."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Generator, Tensor
+
+from gradwire.comm.collectives import Decoder, Payload, PerWorker
+from gradwire.comm.group import Group
+from gradwire.layout import Layout
+from gradwire.plugins.aggregator import Aggregator, Echo
+
+
+@dataclass(frozen=True)
+class Compressor(Aggregator):
+    """Turns one worker's vector into a payload and back. As an aggregator, it averages what is decoded."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("compressor",)
+    # The payload is one tensor, and payloads add up as they are: an all-reduce, not an all-gather.
+    # All workers then get the same `rng`, so that they agree on what each position means.
+    summable: ClassVar[bool] = False
+
+    per_layer: bool = field(default=False, kw_only=True)  # compress each tensor of the model on its own
+
+    @property
+    def layerwise(self) -> bool:
+        return self.per_layer
+
+    @abstractmethod
+    def encode(self, x: Tensor, rng: Generator) -> Payload:
+        """The message for the flat float32 vector `x`, which must be left as it is."""
+
+    @abstractmethod
+    def decode(self, payload: Payload, size: int, rng: Generator) -> Tensor:
+        """The float32 vector that a message stands for. `rng` starts as `encode`'s did."""
+
+    def decode_into(self, total: Tensor, payload: Payload, weight: int, rng: Generator) -> None:
+        """Add `weight` times the decoded vector to the float64 `total`. Override it to be faster."""
+        total.add_(self.decode(payload, len(total), rng), alpha=weight)
+
+    def aggregate(
+        self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
+    ) -> Tensor:
+        codec = Codec(self, group, layout)
+        send = codec.sender(update, echo)
+        if not self.summable:
+            return group.mean(send, codec)
+        shapes: list[torch.Size] = []  # of the layers' payloads, which travel end to end in one all-reduce
+
+        def joined(worker: int) -> Tensor:
+            payload = send(worker)
+            shapes[:] = [part.shape for part in payload]
+            return (
+                torch.cat([part.reshape(-1) for part in payload])
+                if len(payload) > 1
+                else payload[0].reshape(-1)
+            )
+
+        mean = group.mean(joined)
+        if not shapes:  # this process has no worker
+            shapes = [part.shape for part in codec.encode(None, layout.zeros())]
+        parts = mean.split([shape.numel() for shape in shapes])
+        return codec(None, tuple(part.view(shape) for part, shape in zip(parts, shapes, strict=True)))
+
+
+class Codec(Decoder):
+    """Encodes each worker's vector, and decodes it when called. The worker `None` is the server."""
+
+    def __init__(self, compressor: Compressor, group: Group, layout: Layout) -> None:
+        self.layout = layout
+        self._compressor, self._group = compressor, group
+        self._sizes = [size for size in layout.sizes if size] if compressor.per_layer else [layout.size]
+
+    def encode(self, worker: int | None, x: Tensor) -> Payload:
+        """The worker's message for `x`."""
+        pieces = enumerate(x.split(self._sizes))
+        payloads = [self._compressor.encode(piece, self._rng(worker, layer)) for layer, piece in pieces]
+        for payload in payloads:
+            if not isinstance(payload, tuple) or not all(isinstance(part, Tensor) for part in payload):
+                raise TypeError(f"{type(self._compressor).__name__}.encode must return a tuple of tensors")
+            if self._compressor.summable and len(payload) != 1:
+                raise TypeError(f"a summable compressor's payload is one tensor, not {len(payload)}")
+            if len(payload) != len(payloads[0]):
+                raise TypeError("with per_layer, every layer's payload must have the same number of tensors")
+        return tuple(part for payload in payloads for part in payload)
+
+    def sender(self, update: PerWorker[Tensor], echo: Echo | None = None) -> PerWorker[Payload]:
+        """Each worker's message for its update, echoed on request."""
+
+        def send(worker: int) -> Payload:
+            payload = self.encode(worker, update(worker))
+            if echo:
+                echo(worker, self(worker, payload))
+            return payload
+
+        return send
+
+    def __call__(self, worker: int | None, payload: Payload) -> Tensor:
+        """The vector that the worker's message stands for."""
+        pieces = []
+        for size, (part, rng) in zip(self._sizes, self._layers(worker, payload), strict=True):
+            piece = self._compressor.decode(part, size, rng)
+            if piece.shape != (size,) or piece.dtype != torch.float32:
+                raise TypeError(
+                    f"{type(self._compressor).__name__}.decode must return {size} float32 entries, "
+                    f"not {piece.dtype} of shape {tuple(piece.shape)}"
+                )
+            pieces.append(piece)
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def add_into(self, total: Tensor, worker: int, payload: Payload, weight: int) -> None:
+        """`total += weight * self(worker, payload)`, without the vector in between."""
+        for piece, (part, rng) in zip(total.split(self._sizes), self._layers(worker, payload), strict=True):
+            self._compressor.decode_into(piece, part, weight, rng)
+
+    def _layers(self, worker: int | None, payload: Payload) -> Iterator[tuple[Payload, Generator]]:
+        count = len(payload) // len(self._sizes)
+        for layer in range(len(self._sizes)):
+            yield payload[layer * count : (layer + 1) * count], self._rng(worker, layer)
+
+    def _rng(self, worker: int | None, layer: int) -> Generator:
+        return self._group.rng(f"compress {layer}", None if self._compressor.summable else worker)

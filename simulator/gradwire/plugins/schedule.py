@@ -1,0 +1,41 @@
+"""Schedules, which change the learning rate from round to round."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from gradwire.config.options import Count, Natural, Plugin
+from gradwire.plugins.common import AnyRound
+
+
+@dataclass(frozen=True)
+class Schedule(Plugin, ABC):
+    """A factor on the learning rate for each round, after a linear warm-up of `warmup` rounds."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("schedule",)
+
+    warmup: Natural = field(default=0, kw_only=True)
+    length: Count | None = field(
+        default=None, kw_only=True
+    )  # in rounds, with the warm-up. Default: the run's
+
+    @abstractmethod
+    def factor(self, step: int, length: int) -> float:
+        """The factor for `step`, counted from 0, of the `length` rounds that follow the warm-up."""
+
+    def __call__(self, sim: AnyRound) -> float:
+        """The factor for the current round. Each generation starts anew."""
+        return self.in_round(
+            (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round, sim.horizon
+        )
+
+    def in_round(self, round: int, horizon: int) -> float:
+        """The factor for a round, from 1, in a run of `horizon` rounds. Past its length it stays at the last."""
+        if round <= self.warmup:
+            return round / self.warmup
+        # A subclass may have a `length` of its own, which means something else.
+        stated = (
+            self.__dataclass_fields__["length"] is Schedule.__dataclass_fields__["length"] and self.length
+        )
+        length = max((stated or horizon) - self.warmup, 1)
+        return self.factor(min(round - self.warmup, length) - 1, length)

@@ -1,0 +1,1 @@
+"""The server's side of training: settings, rounds, evaluations and checkpoints."""

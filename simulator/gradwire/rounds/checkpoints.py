@@ -1,0 +1,190 @@
+"""Checkpoints: a folder each, checksummed, renamed into place, and two generations deep.
+
+`server.pt` holds what every process has alike. Each process adds its workers' state as `workers-R.bin`,
+with an index in `workers-R.json`. A pipeline has such files for each stage, as `stage-0.server.pt` and so on.
+`manifest.log` has the checksums. Any number of processes can load them.
+"""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gradwire.comm import wire
+from gradwire.errors import StorageError, TransportError
+from gradwire.storage import blobs, files, journal
+from gradwire.storage.worker_state import Key
+
+if TYPE_CHECKING:
+    from gradwire.comm.transport import Transport
+    from gradwire.simulation import Simulation
+
+GENERATIONS = 2
+
+
+class _Damaged(StorageError):
+    pass
+
+
+class Checkpoints:
+    """Every process of `world` makes the same calls, and all must see the same folder.
+
+    If `sim` is a pipeline's `stage`, its own transport joins only that stage's processes.
+    """
+
+    def __init__(
+        self, folder: Path, sim: "Simulation", world: "Transport | None" = None, stage: int | None = None
+    ) -> None:
+        self._folder, self._sim, self._host, self._stage = folder, sim, sim.host, stage
+        self._transport, self._peers = world or sim.host.transport, sim.host.transport
+        self._prefix = "" if stage is None else f"stage-{stage}."
+
+    def save(self, notes: dict[str, Any]) -> None:
+        """Store the simulation as it is between rounds, with rank 0's `notes`, which JSON must be able to hold."""
+        partial, first = self._folder / ".partial", self._transport.rank == 0
+        try:
+            self._transport.agree("starting a checkpoint", lambda: self._clear(partial) if first else None)
+            parts = self._transport.agree("writing a checkpoint", lambda: self._write_part(partial))
+            if len(sums_of := {weights for weights, _ in parts}) > len({stage for stage, _ in sums_of}):
+                raise TransportError(
+                    f"the processes hold different weights after round {self._sim.round}. Their PyTorch builds "
+                    "or processors differ, or a plugin draws random numbers that are not from `rng`."
+                )
+            sums = {name: crc for _, part in parts for name, crc in part.items()}
+            self._transport.agree(
+                "closing a checkpoint", lambda: self._commit(partial, sums, notes) if first else None
+            )
+        except StorageError:
+            if first:
+                shutil.rmtree(partial, ignore_errors=True)  # a full disk gets its room back
+            raise
+
+    def load(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """Restore the newest sound checkpoint, and give its notes. None if there is no checkpoint."""
+        faults: list[str] = []
+        found = self._transport.share("finding the checkpoints", generations(self._folder))[0]
+        for folder in found:
+            try:
+                self._transport.agree("checking a checkpoint", lambda: self._verify(folder))  # noqa: B023
+            except _Damaged as fault:
+                faults.append(str(fault))
+                continue
+            for fault_text in faults:
+                warn(f"{fault_text} Going back to {folder.name}.")
+            if self._transport.rank == 0:
+                for damaged in found[: len(faults)]:
+                    self._remove(damaged)
+            return self._restore(folder)
+        if faults:
+            raise StorageError(f"{' '.join(faults)} Delete {self._folder} to train again from the start.")
+        return None
+
+    def _clear(self, partial: Path) -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        with files.writing(partial):
+            partial.mkdir(parents=True)
+
+    def _write_part(self, partial: Path) -> tuple[tuple[int | None, int], dict[str, int]]:
+        sim, host, rank, prefix = self._sim, self._host, self._peers.rank, self._prefix
+        index, path = [], partial / f"{prefix}workers-{rank}.bin"
+        with files.writing(path), path.open("wb") as file:
+            for (name, worker), data in host.worker_state.dump():
+                index.append((name, worker, file.tell(), len(data), zlib.crc32(data)))
+                with host.timer("checkpoint.worker"):
+                    file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        written = {f"{prefix}workers-{rank}.json": json.dumps(index).encode()}
+        if rank == 0:
+            server: dict[str, Any] = {"round": sim.round, "in_step": sim.in_step, "stateful": host.stateful}
+            server |= {"model": sim.model.state_dict(), "state": host.server_state}
+            server |= {"extra_stretches": host.extra_stretches}
+            written[f"{prefix}server.pt"] = blobs.dump(server, "the server's state")
+        for name, data in written.items():
+            files.replace(partial / name, data)
+        weights = zlib.crc32(wire.as_bytes(sim.model.weights).cpu().numpy().data)
+        return (self._stage, weights), {name: zlib.crc32(data) for name, data in written.items()}
+
+    def _commit(self, partial: Path, sums: dict[str, int], notes: dict[str, Any]) -> None:
+        manifest = {"format_version": files.FORMAT_VERSION, "checksums": sums, "notes": notes}
+        files.replace(partial / "manifest.log", journal.encode(manifest))
+        with files.writing(self._folder):
+            partial.rename(self._folder / f"round-{self._sim.round:06d}")
+        files.sync_folder(self._folder)
+        for old in generations(self._folder)[GENERATIONS:]:
+            self._remove(old)
+
+    def _remove(self, folder: Path) -> None:
+        """Renamed first, so that a kill leaves no half of a checkpoint."""
+        shutil.rmtree(self._folder / ".old", ignore_errors=True)
+        with files.writing(folder):
+            shutil.rmtree(folder.rename(self._folder / ".old"), ignore_errors=True)
+
+    def _verify(self, folder: Path) -> None:
+        try:
+            sums = _manifest(folder)["checksums"]
+            _checked(folder / f"{self._prefix}server.pt", sums)
+            for _ in self._own_state(folder, sums, {}):
+                pass
+        except FileNotFoundError as error:
+            raise _Damaged(f"{error.filename} is missing.") from None
+        except OSError as error:
+            raise StorageError(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
+
+    def _restore(self, folder: Path) -> dict[str, Any]:
+        sim, host, manifest = self._sim, self._host, _manifest(folder)
+        server = blobs.load(_checked(folder / f"{self._prefix}server.pt", manifest["checksums"]), host.device)
+        try:
+            sim.dispatcher.load_state_dict(server["model"])
+        except RuntimeError as error:
+            raise StorageError(f"the model no longer fits {folder}: {' '.join(str(error).split())}") from None
+        host.round, host.server_state, sim.in_step = server["round"], server["state"], server["in_step"]
+        host.stateful, host.homes = server["stateful"], {}
+        host.extra_stretches = server.get("extra_stretches", 0)
+        for key, data in self._own_state(folder, manifest["checksums"], host.homes):
+            host.worker_state.restore(key, data)
+        return dict(manifest["notes"])
+
+    def _own_state(
+        self, folder: Path, sums: dict[str, int], homes: dict[int, int]
+    ) -> Iterator[tuple[Key, bytes]]:
+        """The state of the workers that fall to this process. `homes` is filled in for all of them."""
+        for name in sorted(name for name in sums if name.startswith(f"{self._prefix}workers-")):
+            path = (folder / Path(name).name).with_suffix(".bin")
+            with path.open("rb") as file:
+                for state, worker, offset, length, crc in json.loads(
+                    _checked(path.with_suffix(".json"), sums)
+                ):
+                    turn = len(homes) if self._stage is None else worker  # all the stages must agree
+                    if homes.setdefault(worker, turn % self._peers.size) == self._peers.rank:
+                        with self._host.timer("checkpoint.worker"):
+                            file.seek(offset)
+                            data = file.read(length)
+                        if zlib.crc32(data) != crc:
+                            raise _Damaged(f"{path} is damaged.")
+                        yield (state, worker), data
+
+
+def generations(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, newest first."""
+    found = [path for path in folder.glob("round-*") if re.fullmatch(r"round-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name[6:]))
+
+
+def _manifest(folder: Path) -> journal.Record:
+    with (folder / "manifest.log").open("rb") as file:
+        for record, _ in journal.read(file):
+            files.check_version(record["format_version"], folder)
+            return record
+    raise _Damaged(f"{folder / 'manifest.log'} is damaged.")
+
+
+def _checked(path: Path, sums: dict[str, int]) -> bytes:
+    data = path.read_bytes()
+    if zlib.crc32(data) != sums[path.name]:
+        raise _Damaged(f"{path} is damaged.")
+    return data

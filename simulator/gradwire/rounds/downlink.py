@@ -1,0 +1,50 @@
+"""Compressing what the server sends: the aggregate (Tang et al., 2019) or the model (Caldas et al., 2018)."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+from gradwire.comm import wire
+from gradwire.comm.group import Group
+from gradwire.config.options import Options
+from gradwire.errors import ConfigError
+from gradwire.layout import Layout
+from gradwire.plugins.compressor import Codec, Compressor
+
+if TYPE_CHECKING:
+    from gradwire.rounds.settings import Settings
+
+
+@dataclass(frozen=True)
+class Downlink(Options):
+    """The `[downlink]` table.
+
+    Of the `update`: the server and the workers all apply the compressed aggregate, and stay in step.
+    Of the `model`: workers start from a compressed copy of the weights, and the server keeps the exact ones.
+    """
+
+    compressor: Compressor
+    of: Literal["update", "model"] = "update"
+    feedback: Literal["none", "ef"] = "none"  # whether the server adds its past error to the next aggregate
+
+    def check_with(self, settings: "Settings") -> None:
+        """Raise `ConfigError` if this does not fit the other settings."""
+        if self.of == "model" and self.feedback != "none":
+            raise ConfigError("does not apply to the model, which is sent whole each round.", "feedback")
+        if self.of == "update" and not settings.everyone_takes_part:
+            raise ConfigError(
+                'cannot be "update" when workers miss rounds, since they would miss updates. Set it to "model".',
+                "of",
+            )
+
+    def compress(self, group: Group, vector: Tensor, layout: Layout) -> tuple[Tensor, int]:
+        """What the workers get in place of `vector`, and the bytes of the message."""
+        if "residual" in group.state:
+            vector = vector + group.state["residual"]
+        codec = Codec(self.compressor, group, layout)
+        payload = codec.encode(None, vector)
+        received = codec(None, payload).clone()
+        if self.feedback == "ef":
+            group.state["residual"] = vector - received
+        return received, wire.nbytes(payload)

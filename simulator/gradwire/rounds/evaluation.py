@@ -1,0 +1,152 @@
+"""Testing the model during a run: as a whole, and on each worker's own kind of data."""
+
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.data import Data, Shards
+from gradwire.data.examples import Array, Examples
+from gradwire.errors import ConfigError
+from gradwire.models.personal import personal_names
+from gradwire.randomness import numpy_rng
+from gradwire.rounds.settings import Settings
+from gradwire.storage.table import Rows
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.transfer import best
+from gradwire.workers.trainer import Trainer
+
+Scores = dict[int, dict[str, float]]  # worker -> its loss and metrics, and its number of examples
+
+
+class Evaluator:
+    """With personal tensors there is no one model, so each example is scored by the model of its worker."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host, trainer: Trainer
+    ) -> None:
+        self._dispatcher, self._shards, self._settings = dispatcher, shards, settings
+        self._host, self._trainer = host, trainer
+        self._by_client = settings.eval_clients or bool(settings.personal)
+        if self._by_client and shards.total() > 10**8:
+            raise ConfigError("is limited to workers that hold 100 million examples in all.", "eval_clients")
+
+    def rows(self) -> Rows:
+        """The rows of the tables `eval`, `clients` and `best`."""
+        rows: Rows = {}
+        row: dict[str, float] = {"round": self._host.round}
+        for prefix, examples in (("", self._data.test), ("validation_", self._data.validation)):
+            if examples is None:
+                continue
+            scores = self._scores(examples, self._owners[prefix]) if self._by_client else {}
+            overall = _pooled(scores) if self._settings.personal else self._dispatcher.evaluate(examples)
+            row |= {prefix + name: value for name, value in (overall | {"examples": len(examples)}).items()}
+            if scores and not prefix:
+                columns = {
+                    name: [each[name] for each in scores.values()] for name in next(iter(scores.values()))
+                }
+                rows["clients"] = {
+                    "round": [self._host.round] * len(scores),
+                    "worker": list(scores),
+                    **columns,
+                }
+                row |= _spread(columns["top1_accuracy"]) if "top1_accuracy" in columns else {}
+        rows = {"eval": {name: [value] for name, value in row.items()}, **rows}
+        if self._settings.keep_best:
+            rows |= best.consider(self._host.server_state, rows["eval"], self._dispatcher)
+        return rows
+
+    def personal_state(self) -> dict[int, dict[str, Tensor]]:
+        """The tensors of each worker that has trained its own."""
+        module = self._dispatcher.model
+        names = personal_names(module, self._settings.personal)
+
+        def in_model() -> dict[str, Tensor]:
+            return {name: t.to("cpu", copy=True) for name, t in module.state_dict().items() if name in names}
+
+        initial = in_model()
+
+        def own(worker: int) -> dict[str, Tensor]:
+            with self._trainer.personalised(worker):
+                tensors = in_model()
+            return {} if all(tensors[name].equal(initial[name]) for name in initial) else tensors
+
+        group = Group(self._host, dict.fromkeys(range(self._settings.workers), 1)).unmetered()
+        gathered = dict(zip(group.ids, group.gather(own), strict=True))
+        # Rebuilt, so that a saved file's bytes do not show which tensors and names crossed between processes.
+        return {
+            w: {name: state[name].clone() for name in sorted(initial)}
+            for w, state in gathered.items()
+            if state
+        }
+
+    @property
+    def _data(self) -> Data:
+        return self._dispatcher.data  # features take the inputs' place once they are cached
+
+    def _scores(self, examples: Examples, owners: Array) -> Scores:
+        order = np.argsort(owners, kind="stable")
+        workers, starts = np.unique(owners[order], return_index=True)
+        held = dict(zip(workers.tolist(), np.split(order, starts[1:]), strict=True))
+
+        def score(worker: int) -> dict[str, float]:
+            batches = np.array_split(held[worker], -(-len(held[worker]) // self._dispatcher.test_batch))
+            with self._trainer.personalised(worker):
+                parts = self._dispatcher.score(examples, batches)
+            return _pooled({n: part | {"examples": len(batches[n])} for n, part in enumerate(parts)})
+
+        group = Group(
+            self._host, dict.fromkeys(held, 1), {w: len(own) for w, own in held.items()}
+        ).unmetered()
+        return dict(zip(group.ids, group.gather(score), strict=True))
+
+    @cached_property
+    def _owners(self) -> dict[str, Array]:
+        """Whose each test and validation example is: as the data says, or else dealt out by label."""
+        data, shards = self._data, self._shards
+        indices = np.concatenate([shards[worker] for worker in range(len(shards))])
+        holders = np.repeat(np.arange(len(shards)), [shards.size(worker) for worker in range(len(shards))])
+        owners = {
+            prefix: self._deal(examples, indices, holders)
+            for prefix, examples in (("", data.test), ("validation_", data.validation))
+            if examples is not None
+        }
+        if data.clients is not None and data.test_clients is not None:
+            clients, natural = np.unique(data.clients, return_inverse=True)
+            if np.array_equal(natural[indices], holders):  # the partition is the natural one
+                if len(unknown := np.setdiff1d(data.test_clients, clients)):
+                    raise ConfigError(f"client {unknown[0]} has test examples, but none to train on.", "data")
+                owners[""] = np.searchsorted(clients, data.test_clients)
+        return owners
+
+    def _deal(self, examples: Examples, indices: Array, holders: Array) -> Array:
+        """Give each worker the share of each class that it has of that class's training examples."""
+        classed = self._data.classes is not None and examples.labels.ndim == 1
+        labels = examples.labels if classed else np.zeros(len(examples), int)
+        trained = self._data.train.labels[indices] if classed else np.zeros(len(indices), int)
+        owners, rng = np.empty(len(labels), np.int64), numpy_rng(self._settings.seed, "test owners")
+        for label in np.unique(labels):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            pool = holders[trained == label] if label in trained else holders
+            owners[members] = pool[
+                ((np.arange(len(members)) + rng.random()) * len(pool) // len(members)).astype(int)
+            ]
+        return owners
+
+
+def _pooled(scores: Scores) -> dict[str, float]:
+    total = sum(each["examples"] for each in scores.values())
+    names = next(iter(scores.values()))
+    means = {name: sum(each[name] * each["examples"] for each in scores.values()) / total for name in names}
+    return means | {"examples": total}
+
+
+def _spread(accuracies: list[float]) -> dict[str, float]:
+    worst = sorted(accuracies)[: -(-len(accuracies) // 10)]
+    return {
+        "client_accuracy_mean": float(np.mean(accuracies)),
+        "client_accuracy_std": float(np.std(accuracies)),
+        "client_accuracy_worst_tenth": float(np.mean(worst)),
+    }

@@ -1,0 +1,55 @@
+"""A worker's traffic in a round, known before any training: for plans and estimates, never for the log."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gradwire.comm.collectives import SkipRound
+from gradwire.comm.group import Group
+from gradwire.layout import Layout
+from gradwire.randomness import torch_rng
+from gradwire.rounds.settings import Settings
+from gradwire.testing.rig import Rig
+from gradwire.timing.record import handed
+
+_TRIAL_WORKERS = 8
+
+
+class Traffic(NamedTuple):
+    """What one worker is handed, and what it sends."""
+
+    bytes_down: int
+    bytes_up: int
+
+
+def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool = False) -> Traffic:
+    """Aggregate a Gaussian vector once. Where a payload's size depends on the values, this is an estimate.
+
+    Workers that are `in_step` are handed the aggregator's results, and others a server's model.
+    """
+    layout, rig = replace(layout, device="cpu"), Rig(settings.seed)
+    vector = torch.randn(layout.size, generator=torch_rng("probe")) / layout.size**0.5
+    workers, messages = min(settings.cohort_size, _TRIAL_WORKERS), [("model", Traffic(vector.nbytes, 0))]
+    try:
+        rig.aggregate(settings.aggregator, [vector] * workers, layout=layout)
+    except SkipRound:  # the rule needs more workers than the trial has
+        messages.append(("all_gather", Traffic((settings.cohort_size - 1) * vector.nbytes, vector.nbytes)))
+    for collective in rig.collectives:
+        down, up = (
+            sum(getattr(message, key) for message in collective.messages.values()) // workers
+            for key in Traffic._fields
+        )
+        down = (settings.cohort_size - 1) * up if collective.kind == "all_gather" else down
+        messages.append((collective.kind, Traffic(down, up)))
+    if settings.downlink:
+        nbytes = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
+        messages.append(("downlink", Traffic(nbytes, 0)))
+
+    hands = handed([kind for kind, _ in messages], in_step, settings.network.topology)
+    extra = settings.algorithm.extra_vectors * vector.nbytes
+    extra += buffer_bytes * (settings.algorithm.sends == "steps")
+    return Traffic(
+        extra + sum(each.bytes_down for (_, each), hand in zip(messages, hands, strict=True) if hand),
+        extra + sum(each.bytes_up for _, each in messages),
+    )

@@ -1,0 +1,116 @@
+"""The settings of a simulation: the keys of a config that the engine itself reads."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Literal
+
+from annotated_types import Le
+
+from gradwire.config.options import Count, Natural, Options, Positive, parts
+from gradwire.config.units import Size
+from gradwire.errors import ConfigError
+from gradwire.plugins.aggregator import Aggregator
+from gradwire.plugins.algorithm import Algorithm
+from gradwire.plugins.attack import Attack
+from gradwire.plugins.common import Footprint
+from gradwire.plugins.evolution import Evolution
+from gradwire.rounds.downlink import Downlink
+from gradwire.rounds.participation import Participation
+from gradwire.task.dispatcher import Precision
+from gradwire.timing.compute import Compute
+from gradwire.timing.network import Network
+
+DEFAULT_ROUNDS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """Who trains, with which algorithm, and on what modelled network. docs/config.md describes each key."""
+
+    rival_keys: ClassVar = (("rounds", "epochs"),)
+
+    seed: Annotated[Natural, Le(2**63 - 1)] = 0
+    workers: Annotated[Count, Le(100_000_000)] = 4
+    cohort: Count | None = None
+    sampling: Literal["uniform", "poisson"] = "uniform"
+    rounds: Annotated[Count, Le(1_000_000_000)] | None = None
+    epochs: Annotated[Positive, Le(1_000_000)] | None = None
+    batch_size: Count = 32
+    precision: Precision = "float32"
+    rewrite: bool = True
+    workers_at_once: Count = 1
+    device: str = "auto"
+    threads: Annotated[Count, Le(4096)] = 1
+    reduce: Literal["exact", "native"] = "exact"
+    state_memory: Size = field(default_factory=lambda: Size("2 GiB"))
+    diagnostics: bool = False
+    personal: tuple[str, ...] = ()
+    eval_clients: bool = False
+    keep_best: bool = False
+
+    algorithm: Algorithm = field(default_factory=lambda: Algorithm.build("sgd"))
+    aggregator: Aggregator = field(default_factory=lambda: Aggregator.build("mean"))
+    downlink: Downlink | None = None
+    attack: Attack | None = None
+    evolution: Evolution | None = None
+    participation: Participation = field(default_factory=Participation)
+    network: Network = field(default_factory=Network)
+    compute: Compute = field(default_factory=Compute)
+
+    @property
+    def cohort_size(self) -> int:
+        """How many workers a round asks for; on average, under Poisson sampling."""
+        return self.cohort or self.workers
+
+    @property
+    def everyone_takes_part(self) -> bool:
+        """Whether each round is sure to have all the workers."""
+        return self.cohort_size == self.workers and self.participation == Participation()
+
+    @property
+    def private(self) -> bool:
+        """Whether the aggregator promises differential privacy."""
+        return any(rule.private for _, rule in _nested("aggregator", self.aggregator))
+
+    def footprint(self) -> Footprint:
+        """The memory that the algorithm, the aggregators and any attack need for each worker."""
+        needs = [self.algorithm.footprint(), *(rule.footprint() for _, rule in _nested("", self.aggregator))]
+        needs += [self.attack.footprint() if self.attack else Footprint(), Footprint(held=self.diagnostics)]
+        return Footprint(*(sum(column) for column in zip(*map(dataclasses.astuple, needs), strict=True)))
+
+    def check(self) -> None:
+        if self.rounds and self.epochs:
+            raise ConfigError('cannot be given together with "epochs". Leave one out.', "rounds")
+        if self.cohort_size > self.workers:
+            raise ConfigError(f"is {self.cohort}, but there are only {self.workers} workers.", "cohort")
+        if self.personal and self.algorithm.sends != "steps":
+            raise ConfigError(
+                'needs an algorithm with local steps to train them, such as "fedavg".', "personal"
+            )
+        if self.personal and self.keep_best:
+            raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
+        if self.personal and self.workers_at_once > 1:
+            raise ConfigError('does not work with "personal". Leave it out.', "workers_at_once")
+        tables: list[
+            tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
+        ] = [
+            ("algorithm", self.algorithm),
+            *_nested("aggregator", self.aggregator),
+            ("downlink", self.downlink),
+            *(_nested("downlink.compressor", self.downlink.compressor) if self.downlink else ()),
+            ("attack", self.attack),
+            ("evolution", self.evolution),
+            ("participation", self.participation),
+        ]
+        for key, part in tables:
+            try:
+                if part:
+                    part.check_with(self)
+            except ConfigError as error:
+                raise error.within(key) from None
+
+
+def _nested(key: str, aggregator: Aggregator) -> Iterator[tuple[str, Aggregator]]:
+    """An aggregator and those within it, with their keys."""
+    return ((own, part) for own, part in parts(aggregator, key) if isinstance(part, Aggregator))

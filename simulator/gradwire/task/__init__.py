@@ -1,0 +1,1 @@
+"""One model on one batch: its loss, its gradient and its metrics."""

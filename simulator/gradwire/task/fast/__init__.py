@@ -1,0 +1,21 @@
+"""Faster ways to the same mathematics on a CPU. Rules on the model choose them, and never a timing."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gradwire.timer import paused
+
+if TYPE_CHECKING:
+    from gradwire.task.fast import batchnorm_loops as batchnorm_loops
+    from gradwire.task.fast import perceptron_steps as perceptron_steps
+    from gradwire.task.fast import products as products
+    from gradwire.task.fast import sparse_loops as sparse_loops
+    from gradwire.task.fast import winograd_loops as winograd_loops
+else:
+
+    def __getattr__(name: str) -> object:
+        """The modules of compiled loops import numba, so they wait until they are first used."""
+        if name not in ("batchnorm_loops", "perceptron_steps", "products", "sparse_loops", "winograd_loops"):
+            raise AttributeError(name)
+        with paused():
+            return importlib.import_module(f"{__name__}.{name}")

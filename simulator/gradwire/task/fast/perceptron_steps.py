@@ -1,0 +1,92 @@
+"""The compiled loop of perceptron.py: forward, cross-entropy, backward and update, batch after batch."""
+
+import math
+
+import numpy as np
+
+from gradwire.kernels.jit import Array, kernel, subroutine
+from gradwire.task.fast.products import add_dots, add_product
+
+
+@subroutine
+def _score(logits: Array, labels: Array, gradient: Array, sums: Array) -> None:
+    """Add up the loss and the hits, and give the gradient of the batch's mean loss. Ties go to the lower class."""
+    for m in range(len(logits)):
+        row, label = logits[m], labels[m]
+        top, total, ahead = row[0], 0.0, 0
+        for n in range(len(row)):
+            top = max(top, row[n])
+            ahead += row[n] > row[label] or (row[n] == row[label] and n < label)
+        for n in range(len(row)):
+            gradient[m, n] = math.exp(row[n] - top)
+            total += gradient[m, n]
+        for n in range(len(row)):
+            gradient[m, n] = (gradient[m, n] / total - (n == label)) / len(logits)
+        sums[0] += math.log(total) + top - row[label]
+        sums[1] += ahead < 1
+        sums[2] += ahead < 5
+
+
+@kernel
+def take_steps(
+    start: Array,
+    update: Array,
+    inputs: Array,
+    labels: Array,
+    bounds: Array,
+    table: Array,
+    order: Array,
+    lr: float,
+) -> tuple[float, float, float]:
+    """Column k of `inputs` is the first layer's input `order[k]`. `table` is as in `Perceptron`."""
+    weights, sums = update, np.zeros(3)  # the update is worked out in place, at the end
+    for k in range(len(start)):
+        weights[k] = start[k]
+    columns, first = table[0, 0], table[0, 2]
+    for at in range(first, first + columns * table[0, 1], columns):
+        source, target = start[at : at + columns], weights[at : at + columns]
+        for k in range(columns):
+            target[k] = source[order[k]]
+
+    for step in range(len(bounds) - 1):
+        values = [inputs[bounds[step] : bounds[step + 1]]]
+        rows = len(values[0])
+        for layer in range(len(table)):
+            width, height, at, bias, rectified = table[layer]
+            y = np.zeros((rows, height), np.float32)
+            add_dots(y, values[layer], weights[at : at + height * width].reshape(height, width))
+            for m in range(rows):
+                for n in range(height):
+                    y[m, n] += weights[bias + n] if bias >= 0 else np.float32(0)
+                    if rectified and y[m, n] < 0:
+                        y[m, n] = 0
+            values.append(y)
+
+        gradient = np.empty_like(values[-1])
+        _score(values[-1], labels[bounds[step] : bounds[step + 1]], gradient, sums)
+        for layer in range(len(table) - 1, -1, -1):
+            width, height, at, bias, rectified = table[layer]
+            transposed = np.empty((height, rows), np.float32)
+            for n in range(height):
+                total = np.float32(0)
+                for m in range(rows):
+                    if rectified and values[layer + 1][m, n] <= 0:
+                        gradient[m, n] = 0
+                    transposed[n, m] = gradient[m, n]
+                    total += gradient[m, n]
+                if bias >= 0:
+                    weights[bias + n] -= np.float32(lr) * total
+            matrix = weights[at : at + height * width].reshape(height, width)
+            if layer:
+                below = np.zeros((rows, width), np.float32)
+                add_product(below, gradient, matrix, 1.0)
+                gradient = below
+            add_product(matrix, transposed, values[layer], -lr)
+
+    for at in range(first, first + columns * table[0, 1], columns):
+        source, target = weights[at : at + columns].copy(), weights[at : at + columns]
+        for k in range(columns):
+            target[order[k]] = source[k]
+    for k in range(len(update)):
+        update[k] = start[k] - weights[k]
+    return sums[0], sums[1], sums[2]

@@ -1,0 +1,234 @@
+"""Exact rewrites of some of PyTorch's operations, applied as a model calls them.
+
+The model's own Python runs as written and nothing is traced, so they apply to any model, and leave it as it is.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gradwire.errors import ConfigError
+from gradwire.task import fast
+from gradwire.task.fast import batchnorm, convolution
+
+_MOST_ROWS = 16  # in a batch: with more, a BLAS makes up for its copy of the weights
+_FEWEST_WEIGHTS = 2**16  # smaller layers are not worth loading the compiler for
+
+_MARGINS: dict[object, int] = {0: 0, (0, 0): 0, "valid": 0, 1: 1, (1, 1): 1, "same": 1}  # of a 3×3 filter
+
+# The calls that ask for a tensor's gradient, and which of their arguments that is.
+_ASKING: dict[Any, int] = {Tensor.register_hook: 0, Tensor.retain_grad: 0, torch.autograd.grad: 1}
+_BYPASSED = "gradwire.bypassed"  # marks the node of a tensor that the gradient goes past
+
+Factors = tuple[Tensor, Tensor, Tensor]  # weights, and the two matrices whose product is their gradient
+
+
+class Rewrites(TorchFunctionMode):
+    """In force during a forward pass that will be differentiated."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.factors: list[Factors] | None = None
+        self._rectified: tuple[Tensor, Tensor] | None = None  # in and out, if the last call was a ReLU
+        self._rules: dict[Any, Callable[..., Tensor | None]] = {
+            **dict.fromkeys((F.relu, torch.relu, Tensor.relu), self._relu),
+            **dict.fromkeys((F.max_pool2d, torch.max_pool2d), self._max_pool),
+            F.batch_norm: _batch_norm,
+            F.conv2d: _convolution,
+            F.dropout: _dropout,
+            F.linear: self._linear,
+            Tensor.__getitem__: _slices,
+            **dict.fromkeys((torch.flatten, Tensor.flatten), _flatten),
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        if func in _ASKING:
+            _refuse_bypassed(args[_ASKING[func]])
+        kwargs, rule = kwargs or {}, self._rules.get(func)
+        if rule != self._max_pool:
+            self._rectified = None
+        result = rule(*args, **kwargs) if rule and args and _is_plain(args[0]) else None
+        return func(*args, **kwargs) if result is None else result
+
+    @contextmanager
+    def factoring(self, factors: list[Factors]) -> Iterator[None]:
+        """In a backward pass within this, large linear layers add their gradients to `factors`, never formed."""
+        self.factors = factors
+        try:
+            yield
+        finally:
+            self.factors = None
+
+    def __exit__(self, *exception: Any) -> None:
+        self._rectified = None
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
+    def _relu(self, x: Tensor, inplace: bool = False) -> Tensor | None:
+        fused = batchnorm.rectified(x, inplace)
+        if inplace:
+            return fused
+        y = x.relu() if fused is None else fused
+        if fused is not None:
+            _notes(x)[_BYPASSED] = True
+        self._rectified = (x, y)
+        return y
+
+    def _max_pool(self, y: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        """ReLU and the maximum commute. Pooling first leaves the backward pass a fraction of the entries."""
+        if not self._rectified or self._rectified[1] is not y:
+            return None
+        # The model may yet change the ReLU's input, or the result, in place. Pooling needs only the shape of
+        # what it saves, so the hooks lift the check on that; and `threshold`, unlike `relu`, saves its input.
+        with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            pooled = F.max_pool2d(self._rectified[0], *args, **kwargs)
+        _notes(y)[_BYPASSED] = True
+        return torch.threshold(pooled, 0, 0)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        fits = x.dim() == weight.dim() == 2 and 0 < len(x) <= _MOST_ROWS and x.shape[1] == weight.shape[1]
+        large = weight.numel() >= _FEWEST_WEIGHTS and weight.dtype == torch.float32 and weight.is_contiguous()
+        typed = x.dtype == torch.float32 or torch.is_autocast_enabled("cpu")
+        if not (fits and large and typed and _is_plain(weight) and torch.get_num_threads() == 1):
+            return None
+        y: Tensor = _Linear.apply(x.float().contiguous(), weight, self)
+        y = y if bias is None else y + bias
+        return y.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else y
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, rewrites: Rewrites) -> Tensor:
+        context.save_for_backward(x, weight)
+        context.rewrites, y = rewrites, x.new_zeros(len(x), len(weight))
+        fast.products.dots(y, x, weight)
+        return y
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x, weight), g, factors = context.saved_tensors, gradients[0], context.rewrites.factors
+        if torch.is_grad_enabled():  # a gradient that will itself be differentiated
+            return g @ weight, g.T @ x, None
+        of_x = of_weight = None
+        if context.needs_input_grad[0]:
+            fast.products.product(of_x := torch.zeros_like(x), g.contiguous(), weight, 1.0)
+        if context.needs_input_grad[1]:
+            if factors is not None and isinstance(weight, nn.Parameter) and not weight._backward_hooks:
+                moves = x.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr()  # a parameter
+                factors.append((weight, g.T.contiguous(), x.clone() if moves else x))
+            else:
+                fast.products.product(of_weight := torch.zeros_like(weight), g.T.contiguous(), x, 1.0)
+        return of_x, of_weight, None
+
+
+def _notes(x: object) -> dict[str, object]:
+    return getattr(getattr(x, "grad_fn", None), "metadata", {})
+
+
+def _refuse_bypassed(tensors: object) -> None:
+    if any(_BYPASSED in _notes(x) for x in tree_leaves(tensors)):
+        raise ConfigError(
+            "takes the gradient past a tensor between BatchNorm, ReLU and pooling, and the model asks "
+            "for that tensor's gradient. Set rewrite = false.",
+            "rewrite",
+        )
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    vectors = (weight, bias, running_mean, running_var)
+    if not (training and torch.get_num_threads() == 1 and all(map(_is_plain, vectors)) and eps > 0):
+        return None
+    if not batchnorm.suits(x, vectors):
+        return None
+    y: Tensor = batchnorm.Normalise.apply(x, weight, bias, (running_mean, running_var), momentum, eps)
+    return y
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    margin = _MARGINS.get(tuple(padding) if isinstance(padding, list) else padding)
+    if margin is None or groups != 1 or stride not in (1, (1, 1)) or dilation not in (1, (1, 1)):
+        return None
+    if torch.get_num_threads() > 1 or not (_is_plain(weight) and convolution.suits(x, weight, margin)):
+        return None
+    if bias is not None and not (_is_plain(bias) and bias.shape == weight.shape[:1]):
+        return None
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    if torch.is_autocast_enabled("cpu") and all(t.dtype in (torch.float32, torch.bfloat16) for t in tensors):
+        tensors = [tensor.to(torch.get_autocast_dtype("cpu")) for tensor in tensors]
+    if {tensor.dtype for tensor in tensors} not in ({torch.float32}, {torch.bfloat16}):
+        return None
+    y: Tensor = convolution.Convolution.apply(margin, *tensors)
+    return y
+
+
+def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+    """Each entry takes 8 random bits if they give `p` exactly and otherwise 32, where PyTorch draws 64."""
+    if not (training and isinstance(p, float) and 0 < p < 1 and x.is_floating_point() and x.numel()):
+        return None
+    kind = torch.int8 if (256 * p).is_integer() else torch.int32
+    words = torch.empty(-(-x.numel() * kind.itemsize // 8), dtype=torch.int64).random_(-(2**63), None)
+    draws, limits = words.view(kind)[: x.numel()], torch.iinfo(kind)
+    if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
+        draws = draws.as_strided(x.shape, x.stride())
+    keeps = draws.view(x.shape) >= min(limits.min + round(p * 2**limits.bits), limits.max)
+    mask = keeps.view(torch.uint8).to(x.dtype).div_(1 - p)
+    return x.mul_(mask) if inplace else x * mask
+
+
+def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor | None:
+    """Give the gradient back with its channels last too, or each layer below would work across two layouts."""
+    if x.dim() == 4 and (start_dim, end_dim) == (1, -1) and x.grad_fn and not x.is_contiguous():
+        x.register_hook(lambda g: g if g is None else g.contiguous(memory_format=torch.channels_last))
+    return None
+
+
+def _slices(x: Tensor, index: object) -> Tensor | None:
+    """The same view, but its gradient is made in one step, and with its channels last as the input's are."""
+    if not (x.dim() == 4 and x.grad_fn and type(index) is tuple and all(type(i) is slice for i in index)):
+        return None
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        return None
+    view = x.detach()[index]
+    return x.as_strided(view.shape, view.stride(), view.storage_offset()) if view.numel() else None
+
+
+def _is_plain(x: object) -> bool:
+    """Whether this is an ordinary tensor in ordinary autograd. Activation checkpointing, for one, would
+    repeat the forward pass without the rewrites."""
+    return (
+        isinstance(x, Tensor)
+        and type(x) in (Tensor, nn.Parameter)
+        and x.layout == torch.strided
+        and x.is_cpu
+        and not x.is_nested
+        and forward_ad._current_level < 0
+        and torch.is_grad_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    )

@@ -1,0 +1,33 @@
+"""What a task reports, and whether more of it is better. This file does not import torch."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A column of the log's tables `train` and `eval`."""
+
+    name: str
+    title: str  # for headings and axes
+    rises: bool  # whether more of it is better
+    percent: bool = False  # whether it is a fraction that is shown as a percentage
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes more of it better."""
+        return 1 if self.rises else -1
+
+
+ACCURACY = Metric("top1_accuracy", "accuracy", rises=True, percent=True)
+TOP5_ACCURACY = Metric("top5_accuracy", "top-5 accuracy", rises=True, percent=True)
+CROSS_ENTROPY = Metric("cross_entropy_loss", "loss", rises=False)
+LOSS = Metric("loss", "loss", rises=False)  # a user's own
+
+# Of a log that does not list its task's, as those of the first release do not.
+USUAL_METRICS = (ACCURACY, TOP5_ACCURACY, CROSS_ENTROPY, LOSS)
+
+
+def headline(metrics: Iterable[Metric], columns: Container[str]) -> Metric | None:
+    """The metric that ranks models. A task lists its metrics by importance, so it is the first that was logged."""
+    return next((metric for metric in metrics if metric.name in columns), None)

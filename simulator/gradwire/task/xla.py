@@ -1,0 +1,159 @@
+"""Batches on an XLA device, such as a TPU chip.
+
+The weights, the aggregation and the optimizer stay on the host, so every plugin works as it is. A step sends the
+weights and a batch through one graph, which holds no learning rate or counter and so never changes.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from gradwire.errors import ConfigError
+from gradwire.layout import Layout
+from gradwire.task.functional import call_with, moving_buffers
+from gradwire.task.objective import Loss
+from gradwire.timer import Timer, add_passes, now, paused
+
+
+def chips() -> int:
+    """How many TPU chips this machine has. It does not start XLA, so the process can still fork."""
+    return int(import_module("torch_xla._internal.tpu").num_available_chips())
+
+
+class XLA:
+    """Runs a model that lives on the host. `place` gives this process's number on its machine, on first use."""
+
+    def __init__(self, place: Callable[[], int], timer: Timer, bfloat16: bool) -> None:
+        self._place, self._timer, self._bfloat16 = place, timer, bfloat16
+        # By name: the host's tensor, its version, and the device's copy.
+        self._copies: dict[str, tuple[Tensor, int, Tensor]] = {}
+        self._graphs: set[object] = set()
+
+    def outputs(self, model: nn.Module, inputs: Tensor) -> Any:
+        """What the model gives, without gradients."""
+        return self._run(model, inputs, None)[0]
+
+    def step(self, model: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Any]:
+        """The loss, which can be differentiated by the parameters, and the outputs."""
+        start = now()
+        outputs, value, *gradient = self._run(model, inputs, (targets, loss))
+        if not gradient:
+            self._timer.add("batch.forward", now() - start)
+            return value, outputs
+        add_passes(self._timer, now() - start)
+        trainable = _trainable(model)
+        parts = Layout.of(trainable.items()).split(gradient[0])
+        return _Differentiated.apply(value, parts, *trainable.values()), outputs
+
+    @cached_property
+    def _runtime(self) -> Any:
+        return _start(self._place())
+
+    def _run(self, model: nn.Module, inputs: Tensor, goal: tuple[Tensor, Loss] | None) -> list[Any]:
+        mode = (model.training, torch.is_grad_enabled(), goal is None)
+        graph = (id(model), tuple(_trainable(model)), inputs.shape, mode)
+        with nullcontext() if graph in self._graphs else paused():
+            self._graphs.add(graph)
+            found, buffers = self._record(model, inputs, goal)
+            self._runtime.sync()
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer.cpu())
+            return list(tree_map_only(Tensor, Tensor.cpu, found))
+
+    def _record(
+        self, model: nn.Module, inputs: Tensor, goal: tuple[Tensor, Loss] | None
+    ) -> tuple[list[Any], dict[str, Tensor]]:
+        """The graph's results, and the buffers that it may change. Nothing else outlives this call."""
+        device, trainable = self._runtime.device(), _trainable(model)
+        self._runtime.manual_seed(int(torch.randint(2**62, ())))  # the host's stream is keyed
+        weights = torch.cat([p.detach().reshape(-1) for p in trainable.values()]).to(device).requires_grad_()
+        state = dict(zip(trainable, Layout.of(trainable.items()).split(weights), strict=True))
+        moving, changing = moving_buffers(model), {}
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if name in moving:
+                # Sent as a vector, or XLA would compile some of a counter's values in.
+                changing[name] = tensor.reshape(-1).to(device).view(tensor.shape)
+            elif name not in state:
+                state[name] = self._resident(name, tensor, device)
+        state |= changing
+        with torch.autocast("xla", torch.bfloat16, enabled=self._bfloat16), _UnbiasedVariance():
+            outputs = call_with(model, state, inputs.to(device))
+        found = [outputs.float() if isinstance(outputs, Tensor) else outputs]
+        if goal:
+            found.append(goal[1](found[0], goal[0].to(device)))
+            if torch.is_grad_enabled():
+                # Autograd has threads only for the devices that it knew of at the process's first backward pass.
+                with torch.autograd.set_multithreading_enabled(False):
+                    found += torch.autograd.grad(found[1], weights)
+        return tree_map_only(Tensor, Tensor.detach, found), {name: state[name] for name in changing}
+
+    def _resident(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+        """The device's copy of something frozen, which is sent again only if it has changed."""
+        kept = self._copies.get(name)
+        if not kept or kept[0] is not tensor or kept[1] != tensor._version:
+            kept = self._copies[name] = (tensor, tensor._version, tensor.detach().to(device))
+        return kept[2]
+
+
+class _UnbiasedVariance(TorchFunctionMode):
+    """XLA's norms put the biased variance in their running statistics, and PyTorch's the unbiased."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"] and args[2] is not None:
+            x, mean, variance = args
+            _track(mean, variance, x.transpose(0, 1)[None], kwargs["momentum"])
+            args = (x, None, None)
+        elif func is F.instance_norm and kwargs["use_input_stats"] and kwargs["running_var"] is not None:
+            _track(kwargs["running_mean"], kwargs["running_var"], args[0], kwargs["momentum"])
+            kwargs = kwargs | {"running_mean": None, "running_var": None}
+        return func(*args, **kwargs)
+
+
+def _track(running_mean: Tensor, running_var: Tensor, x: Tensor, momentum: float) -> None:
+    """Move towards each channel's statistics within an example, averaged over the examples."""
+    found = torch.var_mean(x.detach().float(), [*range(2, x.dim())])
+    for running, new in zip((running_var, running_mean), found, strict=True):
+        running.add_(new.mean(0) - running, alpha=momentum)
+
+
+class _Differentiated(torch.autograd.Function):
+    """A loss whose gradients are known already."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, gradients: Sequence[Tensor], *_: Tensor) -> Tensor:
+        context.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *context.gradients
+
+
+def _trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@cache
+def _start(place: int) -> Any:
+    """torch_xla, which on a TPU host sees one chip alone. The processes meet over the run's own transport."""
+    if count := chips():
+        if place >= count:
+            problem = f"needs a chip for each process, and this machine has {count}. Start at most that many."
+            raise ConfigError(f'"xla" {problem}', "device")
+        os.environ["TPU_VISIBLE_CHIPS"] = str(place)
+        os.environ.update(TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1", TPU_PROCESS_BOUNDS="1,1,1")
+    # By default a TPU multiplies float32 in bfloat16. The setter warns of a second call even on the first.
+    logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)
+    import_module("torch_xla.backends").set_mat_mul_precision("highest")
+    return import_module("torch_xla")

@@ -1,0 +1,146 @@
+"""Several workers in one batched step, on request: one small batch leaves most of a GPU idle.
+
+The rounding and dropout's stream depend on which workers share a step, and so on the number of processes.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+
+from gradwire.comm.host import Host
+from gradwire.data.examples import Batch
+from gradwire.errors import ConfigError
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.functional import call_with, moving_buffers
+from gradwire.timer import add_passes, now
+from gradwire.workers.batches import Batches, Spans
+
+_KEY = "workers_at_once"
+_MOST_ENTRIES = 2**26  # of inputs that are fetched in one go. More are fetched a step at a time
+
+
+@dataclass
+class Outcome:
+    """One worker's part of a batched step."""
+
+    vector: Tensor  # its gradient, or what its steps took from the weights
+    buffers: list[tuple[Tensor, Tensor]]  # each of the model's, and the worker's value of it
+    metrics: list[tuple[int, dict[str, float]]]  # of each batch, with its size
+    seconds: float = 0.0
+
+
+class Together:
+    """Computes ahead for the workers that this process will be asked for next, from the model's weights."""
+
+    def __init__(self, dispatcher: Dispatcher, batches: Batches, host: Host, most: int) -> None:
+        if dispatcher.sync_batchnorm or dispatcher.xla:
+            raise ConfigError('does not work with model.sync_batchnorm or on "xla". Leave it out.', _KEY)
+        self._dispatcher, self._batches, self._host, self._most = dispatcher, batches, host, most
+        self.expect(())
+
+    def expect(self, workers: Sequence[int]) -> None:
+        """These will be asked for, in this order. Whatever was computed ahead is dropped."""
+        self._workers, self._places = workers, {worker: place for place, worker in enumerate(workers)}
+        self._ready: dict[int, Outcome] = {}
+        self._task: object = None
+
+    def take(self, worker: int, spans: Spans, lr: float | None) -> Outcome:
+        """The running worker's steps of plain SGD or, with no `lr`, its gradient. It is charged its share."""
+        timer, task = self._host.timer, (lr, self._dispatcher.flat.weights._version, spans)
+        if task != self._task:
+            self._ready, self._task = {}, task
+        if worker not in self._ready:
+            start, before = now(), timer.seconds["simulate"]
+            outcomes = self._ahead(worker, spans, lr)
+            seconds = now() - start
+            timer.seconds["simulate"] = before + seconds
+            for outcome in outcomes.values():
+                outcome.seconds = seconds / len(outcomes)
+            self._ready |= outcomes
+        outcome = self._ready.pop(worker)
+        self._batches.charge(worker, [size for size, _ in outcome.metrics])
+        timer.seconds["simulate"] -= outcome.seconds
+        add_passes(timer, outcome.seconds)
+        return outcome
+
+    def _ahead(self, first: int, spans: Spans, lr: float | None) -> dict[int, Outcome]:
+        """`first`, and those of the next few whose batches have the same sizes."""
+        place = self._places.get(first, len(self._workers))  # it has none if it is of an earlier group
+        following = self._workers[place + 1 : place + self._most]
+        coming = [first, *(w for w in following if w in spans and w not in self._ready)]
+        parts = {worker: list(self._batches.indices(worker, spans[worker])) for worker in coming}
+        sizes = list(map(len, parts[first]))
+        alike = [worker for worker in coming if list(map(len, parts[worker])) == sizes]
+        batches: Iterable[Batch]
+        if len(alike) * sum(sizes) * math.prod(self._dispatcher.data.input_shape) <= _MOST_ENTRIES:
+            x, y = self._stacked(
+                [self._batches.joined(worker, spans[worker], parts[worker]) for worker in alike]
+            )
+            batches = zip(x.split(sizes, 1), y.split(sizes, 1), strict=True)
+        else:
+            streams = [self._batches.each(worker, spans[worker], parts[worker]) for worker in alike]
+            batches = map(self._stacked, zip(*streams, strict=True))
+        self._batches.key_dropout(first, spans[first])
+        return dict(zip(alike, self._train(batches, len(alike), lr), strict=True))
+
+    def _stacked(self, batches: Sequence[Batch]) -> Batch:
+        inputs, targets = (
+            torch.stack(each).to(self._dispatcher.device) for each in zip(*batches, strict=True)
+        )
+        return inputs, targets
+
+    def _train(self, batches: Iterable[Batch], count: int, lr: float | None) -> list[Outcome]:
+        dispatcher, network = self._dispatcher, self._dispatcher.network
+        names = {id(parameter): name for name, parameter in network.named_parameters()}
+        weights = {names[id(p)]: _copies(p, count).requires_grad_() for p in dispatcher.parameters}
+        moving = moving_buffers(network)
+        buffers = {name: _copies(buffer, count) for name, buffer in moving.items()}
+
+        def forward(
+            state: dict[str, Tensor], x: Tensor, y: Tensor
+        ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            before = dict(state)
+            with dispatcher.autocast():
+                outputs = call_with(network, state, x).float()
+            replaced = {name: state[name] for name in moving if state[name] is not before[name]}
+            return dispatcher.loss(outputs, y), outputs, replaced
+
+        metrics = []
+        for x, y in batches:
+            try:
+                losses, outputs, replaced = vmap(forward, randomness="different")(weights | buffers, x, y)
+            except ConfigError:
+                raise
+            except (RuntimeError, ValueError, AttributeError) as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise ConfigError(
+                    f"the model cannot run under torch.vmap ({cause}). Leave it out.", _KEY
+                ) from None
+            gradients = torch.autograd.grad(losses.sum(), list(weights.values()), materialize_grads=True)
+            with torch.no_grad():
+                for name, value in replaced.items():
+                    buffers[name].copy_(value)
+                if lr is not None:
+                    torch._foreach_add_(list(weights.values()), gradients, alpha=-lr)
+                each = zip(losses.cpu(), outputs.cpu(), y.cpu(), strict=True)
+                metrics.append([(y.shape[1], dispatcher.report(*own)) for own in each])
+        with torch.no_grad():
+            vectors = torch.cat(
+                [p.reshape(count, -1) for p in (gradients if lr is None else weights.values())], 1
+            )
+            if lr is not None:
+                torch.sub(dispatcher.flat.weights, vectors, out=vectors)
+        return [
+            Outcome(
+                vectors[n], [(moving[name], buffers[name][n]) for name in moving], [m[n] for m in metrics]
+            )
+            for n in range(count)
+        ]
+
+
+def _copies(tensor: Tensor, count: int) -> Tensor:
+    return tensor.detach().expand(count, *tensor.shape).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,163 @@
+"""The commands list, new and check, and the code of docs/plugins.md."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from typer.testing import CliRunner
+
+import faulty_plugins
+from gradwire import Aggregator, Compressor, ConfigError, DDPHook, read_log
+from gradwire.config import registry
+from gradwire.testing import Rig
+from gradwire_experiments.cli import app
+from places import ROOT
+
+DOC = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+
+
+def block(language, containing):
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", DOC, re.DOTALL | re.MULTILINE)
+    (found,) = (text for text in blocks if containing in text)
+    return found
+
+
+def gradwire(command, code=0):
+    result = CliRunner().invoke(app, shlex.split(command.removeprefix("gradwire ")), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # loading a plugin adds its folder
+
+
+@pytest.mark.parametrize("kind", ["algorithm", "aggregator", "compressor"])
+def test_a_new_plugin_passes_its_own_test_and_learns(kind):
+    advice = gradwire(f"new {kind} My-idea --out 'a folder'")
+    runpy.run_path("a folder/test_my_idea.py")["test_it_keeps_to_the_contract"]()
+    run = advice.splitlines()[-1].strip()
+    assert "a folder/my_idea.py:MyIdea" in run
+    gradwire(f"{run} model.name=logreg epochs=2 --procs 1 --out run")
+    assert read_log("run").tables["eval"]["top1_accuracy"][-1] > 0.8
+
+
+def test_new_overwrites_and_hides_nothing():
+    Path("test_taken.py").write_text("precious")
+    for name, message in {
+        "taken": "test_taken.py is already there",
+        "random": 'would hide the module "random"',
+        "compressor": "needs for something else",
+        "../up": "cannot name a file",
+        "2bit": "cannot name a file",
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            gradwire(f"new compressor {name}")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"test_taken.py": "precious"}
+
+
+def test_check_exits_with_1_and_explains():
+    report = json.loads(gradwire(f"check '{faulty_plugins.__file__}:DividesByZero' --json", code=1))
+    (failure,) = (finding for finding in report["findings"] if finding["outcome"] == "failed")
+    assert (report["passed"], failure["check"]) == (False, "zeros")
+    assert "not finite" in failure["reason"]
+    assert report["figures"]["bits_per_entry"] == pytest.approx(32 + 32 / 20_301)
+
+
+def test_list_shows_every_plugin_with_its_options_and_paper():
+    entries = {(entry["kind"], entry["name"]): entry for entry in json.loads(gradwire("list --json"))}
+    for kind in ("compressor", "aggregator", "feedback", "algorithm", "attack"):
+        for name in registry.installed(kind).keys() - {"mean"}:
+            assert entries[kind, name]["paper"], name
+    assert entries["aggregator", "powersgd"]["options"] == {"rank": 2}
+    text = gradwire("list QSGD")
+    assert "qsgd  (Alistarh et al., 2017)" in text
+    assert "bits=4  bucket=512" in text
+    assert "topk" not in text
+    assert "topk" in gradwire("list compressors")
+    with pytest.raises(ConfigError, match='Did you mean "qsgd"'):
+        gradwire("list qsdg")
+
+
+def test_list_shows_where_the_recipes_and_sweeps_are():
+    *_, path = gradwire("list demo").strip().splitlines()
+    assert "[sweep]" in Path(path.strip()).read_text()
+    recipes = {entry["name"]: entry for entry in json.loads(gradwire("list recipes --json"))}
+    assert "demo" not in recipes and recipes["digits"]["summary"].startswith("Dense synchronous SGD")
+
+
+def test_the_tutorial_from_an_empty_file_to_a_comparison(capsys):
+    Path("block_sign.py").write_text(block("python", "class BlockSign"))
+    plugin = Compressor.build({"name": "block_sign.py:BlockSign", "block": 2})
+    assert Rig().aggregate(plugin, [torch.tensor([1.0, -3, -5])]).tolist() == [2, -2, -5]
+
+    check, run = block("sh", "gradwire check").splitlines()
+    text = gradwire(check)
+    assert f"bits per entry  {8 * (2538 + 4 * 318) / 20_301:.3f}" in text
+    assert "times a memory copy" in text
+    gradwire(f"{run} --procs 1")
+
+    exec(block("python", "gradwire_experiments"), {})
+    found, shown = (
+        re.findall(r"(\S+) +([\d.]+)% +([\d,]+) bytes", text)
+        for text in (capsys.readouterr().out, block("text", "bytes a round"))
+    )
+    # 4 workers, each with 30,730 floats; or their signs and 1 scale; or their signs and 121 scales.
+    assert [row[2] for row in shown] == [f"{4 * size:,}" for size in (4 * 30_730, 3842 + 4, 3842 + 4 * 121)]
+    for row, expected in zip(found, shown, strict=True):
+        assert row[::2] == expected[::2]
+        assert float(row[1]) == pytest.approx(float(expected[1]), abs=2)
+
+
+def test_the_tutorials_aggregator_conforms_and_stays_silent():
+    Path("lazy.py").write_text(block("python", "class Lazy"))
+    exec(block("python", "def test_lazy"), names := {})
+    names["test_lazy"]()
+    lazy, rig = Aggregator.build("lazy.py:Lazy"), Rig()
+    assert rig.aggregate(lazy, [torch.tensor([10.0]), torch.tensor([2.0])]).item() == 6
+    assert rig.aggregate(lazy, [torch.tensor([11.0]), torch.tensor([8.0])]).item() == 9
+    assert (rig.bytes_up, rig.logged) == (4, {"sent": 0.5})
+
+
+def test_the_built_in_classes_are_the_tables_plugins():
+    exec(block("python", "gradwire_algorithms"), names := {})
+    assert names["settings"].aggregator == Aggregator.build({"name": "powersgd", "rank": 4, "feedback": "ef"})
+
+
+def test_another_packages_plugins_are_listed_though_one_is_broken(tmp_path):
+    Path("block_sign.py").write_text(block("python", "class BlockSign"))
+    ((group, points),) = tomllib.loads(block("toml", "entry-points"))["project"]["entry-points"].items()
+    lines = [f"{name} = {value}" for name, value in (points | {"broken": "block_sign:Gone"}).items()]
+    (info := Path("theirs-1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
+    command = [sys.executable, "-m", "gradwire_experiments", "list", "compressors", "--json"]
+    listed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    entries = {entry["name"]: entry for entry in json.loads(listed)}
+    assert entries["block_sign"]["options"] == {"per_layer": False, "block": 256}
+    assert "Cannot be loaded" in entries["broken"]["summary"]
+
+
+def test_the_tutorials_ddp_hook_sends_both_factors_and_the_bias():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        names = {"model": torch.nn.Linear(7, 5), "DistributedDataParallel": DistributedDataParallel}
+        exec(block("python", "DDPHook"), names)
+        names["model"](torch.ones(1, 7)).sum().backward()
+        assert names["hook"].bytes_up == 4 * (2 * (7 + 5) + 5)
+        with pytest.raises(ConfigError, match="BatchNorm"):
+            DDPHook(DistributedDataParallel(torch.nn.BatchNorm1d(2)), "dp")
+    finally:
+        dist.destroy_process_group()

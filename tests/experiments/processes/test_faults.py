@@ -1,0 +1,138 @@
+"""A fault on one rank ends the whole job, says where it was, and loses nothing."""
+
+import re
+import signal
+import sys
+
+import h5py
+import pytest
+
+from gradwire import read_log
+from gradwire.testing.folders import differences
+from gradwire_experiments import run
+from launching import GRADWIRE, Job
+from places import ROOT, SUPPORT
+
+FAULTY = f"{SUPPORT / 'faults.py'}:Faulty"
+SMALL = [
+    "model.name=logreg",
+    "workers=2",
+    "rounds=6",
+    "checkpoint_every=2",
+    "device=cpu",
+    "algorithm.momentum=0.5",
+]
+
+
+def keys(fault, *more):
+    return [*SMALL, f"aggregator.name={FAULTY}", f"aggregator.fault={fault}", *more]
+
+
+def start(launcher, out, *overrides, **options):
+    return Job(launcher, 2, GRADWIRE, "run", *overrides, "--out", out, **options)
+
+
+def status(out):
+    with h5py.File(out / "metrics.h5") as file:
+        return file.attrs["status"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "worker"),
+    [
+        ("mpich", "raise", 1),
+        ("mpich", "exit", 1),
+        ("mpich", "SIGKILL", 0),
+        ("openmpi", "sys.exit", 0),
+        ("openmpi", "SIGKILL", 1),
+        ("torchrun", "exit", 1),
+        ("fork", "raise", 1),
+        ("fork", "SIGKILL", 1),
+    ],
+)
+def test_a_rank_that_raises_exits_or_is_killed_ends_the_job(launcher, fault, worker, tmp_path, monkeypatch):
+    overrides = keys(fault, f"aggregator.worker={worker}")
+    job = start(launcher, tmp_path / "run", *overrides)
+    if (
+        launcher == "fork"
+    ):  # a launcher does not wait for the sentinels, but gradwire itself writes the status
+        job.process.wait(300)
+        assert status(tmp_path / "run") == "failed"
+    assert job.wait().code != 0
+    assert re.search(f"rank {worker}.* worker {worker}|worker {worker}.* rank {worker}", job.err), job.err
+    assert ("ZeroDivisionError: planted" in job.err) == (fault == "raise")
+    assert job.leaves_nothing()
+    assert status(tmp_path / "run") == "failed"
+    assert f"worker {worker}" in read_log(tmp_path / "run").attributes["message"]
+
+    monkeypatch.setenv("MENDED", "1")
+    for out in ("run", "unbroken"):
+        run(None, overrides, out=tmp_path / out)
+    assert differences(tmp_path / "run", tmp_path / "unbroken") == []
+
+
+@pytest.mark.parametrize(("launcher", "fault"), [("mpich", "stall"), ("fork", "SIGSTOP")])
+def test_a_stalled_rank_ends_the_job_and_a_slow_round_does_not(launcher, fault, tmp_path):
+    # The first round is longer than the timeout, but no worker is.
+    slow = ["timeout=3s", "workers=8", "aggregator.seconds=0.8", "aggregator.round=2"]
+    job = start(launcher, tmp_path, *keys(fault, *slow)).wait()
+    assert job.code != 0 and job.leaves_nothing()
+    assert "rank 1 has made no progress for 3 s in round 2, while it ran worker 1" in job.err
+    assert ("in _go_wrong" in job.err) == (fault == "stall")  # its stack
+    assert status(tmp_path) == "failed"
+
+
+def test_ranks_that_call_different_collectives_get_an_error(tmp_path):
+    job = start("mpich", tmp_path, *keys("disagree")).wait()
+    assert job.code != 0 and "Traceback" not in job.err
+    assert re.search("rank 0 is at aggregator's mean.* rank 1 is at aggregator's max", job.err), job.err
+
+
+def test_a_launcher_that_does_not_match_the_library_writes_nothing(tmp_path):
+    Job("openmpi", 1, "true").wait()  # skips without Open MPI
+    job = start("mpich", tmp_path / "run", *SMALL, env={"MPI4PY_MPIABI": "openmpi"}).wait()
+    assert job.code != 0 and "does not match the MPI library" in job.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_bad_config_is_reported_once(tmp_path):
+    job = start("mpich", tmp_path / "run", "aggregator.name=powersgd", "aggregator.rnak=2").wait()
+    assert job.code == 2 and list(tmp_path.iterdir()) == []
+    assert job.err.strip() == 'gradwire: aggregator.rnak: powersgd has no such option. Did you mean "rank"?'
+
+
+def test_a_diverged_run_stops_on_every_rank(tmp_path):
+    job = start("openmpi", tmp_path, "digits", *SMALL, "algorithm={name=sgd, lr=1e37}").wait()
+    assert job.err.count("has reset algorithm.schedule.") == 1
+    assert job.code == 3 and status(tmp_path) == "diverged"
+    assert len(re.findall(r"diverged in round \d: worker 0", job.err)) == 1, job.err
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number"), [("alone", signal.SIGINT), ("fork", signal.SIGTERM), ("mpich", signal.SIGUSR1)]
+)
+def test_a_signal_leaves_a_checkpoint_and_the_log_opens_meanwhile(launcher, number, tmp_path):
+    out, overrides = tmp_path / "run", keys("none", "checkpoint_every=1h")
+    job = start(launcher, out, *overrides, "rounds=100000")
+    job.until(lambda: (out / "metrics.h5").exists() and read_log(out).tables["train"])
+    assert status(out) == "running"
+    job.process.send_signal(number)
+    assert job.wait().code == 75 and "Traceback" not in job.err, job.err
+    assert status(out) == "interrupted" and job.leaves_nothing()
+
+    done = len(read_log(out).tables["train"]["round"])
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [f"round-{done:06d}"]
+    for folder in (out, tmp_path / "unbroken"):
+        run(None, [*overrides, f"rounds={done + 2}"], out=folder)
+    assert differences(out, tmp_path / "unbroken") == []
+
+
+def test_killing_the_parent_ends_its_forked_ranks(tmp_path):
+    job = start("fork", tmp_path, *SMALL, "rounds=100000").until((tmp_path / "logs/rank-1.log").exists)
+    job.process.kill()
+    assert job.wait().leaves_nothing()
+
+
+def test_a_short_soak():
+    soak = ROOT / "experiments/benchmarks/soak.py"
+    assert "3 kills: every log opened" in Job("alone", 1, sys.executable, soak, "--kills", 3).succeeds().out

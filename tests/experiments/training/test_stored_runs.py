@@ -1,0 +1,248 @@
+"""Runs that a release stored, halfway through, open and resume in every later one. Never make these files again."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from gradwire import ConfigError, DataError, read_log
+from gradwire.config.options import Options
+from gradwire.storage.files import FORMAT_VERSION
+from gradwire_experiments import Config, load_runs, run, run_sweep
+from gradwire_experiments.config import loading, schema
+from gradwire_experiments.results.stored_configs import completed
+from report_logs import command, report
+from stored_runs import (
+    CASES,
+    ROUNDS,
+    RUNS,
+    SMALL,
+    STOPPED_AFTER,
+    STORED,
+    SWEEP,
+    copy_inputs,
+    files_in,
+    stopping,
+)
+
+FOLDERS = [STORED / f"format-{version}" / name for version in range(1, FORMAT_VERSION + 1) for name in RUNS]
+# Rank-1 factors of an 8 × 6 and a 3 × 8 matrix, and 27 other entries; the change, its control and BatchNorm's buffers.
+BYTES_UP = {"powersgd": 4 * 4 * (14 + 11 + 27), "scaffold": 3 * (2 * 4 * 99 + 4 * 16 + 8)}
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def stored(request, tmp_path):
+    return request.param, shutil.copytree(request.param, tmp_path / "run")
+
+
+@pytest.mark.parametrize("lost", [None, "metrics.h5", "journal.log"])
+def test_its_log_opens_whole(stored, lost):
+    original, folder = stored
+    if lost:
+        (folder / lost).unlink()
+    log = read_log(folder)
+    assert log.status == "interrupted"
+    assert list(log.tables["train"]["bytes_up"]) == STOPPED_AFTER * [BYTES_UP[original.name]]
+    with h5py.File(original / "metrics.h5") as file:
+        for table, columns in file.items():
+            for name, column in columns.items():
+                values = column.asstr()[()] if column.dtype == object else column[()]
+                np.testing.assert_array_equal(log.tables[table][name], values)
+
+
+def test_the_commands_read_it(stored):
+    _, folder = stored
+    seconds = read_log(folder).tables["train"]["modelled_seconds"].sum()
+    assert json.loads(command("timing", folder, "--json"))["total_seconds"] == pytest.approx(seconds)
+    assert [row["runs_unfinished"] for row in report(folder)[0].values()] == [1]
+    assert list(load_runs(folder, table="train")["round"]) == list(range(1, STOPPED_AFTER + 1))
+
+
+def test_it_resumes_from_its_own_config_to_the_weights_of_an_unbroken_run(stored):
+    original, folder = stored
+    before = read_log(folder).tables["train"]["seconds"]
+    moved = f"model={{name='{STORED / 'network.py'}:tiny'}}", files_in(STORED)[-1]
+    train = run(folder / "config.toml", moved, out=folder).tables["train"]
+    assert len(train["round"]) == ROUNDS and list(train["seconds"][:STOPPED_AFTER]) == list(before)
+
+    # To rounding, since the processor and PyTorch may be others.
+    losses = json.loads(original.with_suffix(".json").read_text())["losses"]
+    assert list(train["cross_entropy_loss"]) == pytest.approx(losses, rel=1e-4)
+    weights = torch.load(folder / "model.pt"), torch.load(original.with_suffix(".pt"))
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
+
+
+FIRST = STORED / "format-1"
+
+
+@pytest.fixture
+def case(tmp_path, monkeypatch):
+    """Copies one of the first release's `CASES` to runs/old, and gives the overrides that made it."""
+    monkeypatch.chdir(tmp_path)
+    copy_inputs(tmp_path)
+
+    def copy(name):
+        shutil.copytree(FIRST / name, tmp_path / "runs/old")
+        return CASES.get(name)
+
+    return copy
+
+
+def assert_weights(folder, name):
+    torch.testing.assert_close(
+        torch.load(folder / "model.pt"), torch.load(FIRST / f"{name}.pt"), rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["adamw", "csv", "x_val", "stated-local", "extended"])
+def test_the_same_command_continues_a_first_releases_run_with_its_stored_config(case, name, capsys):
+    assert_weights(run(SMALL, case(name), out="runs/old").folder, name)
+    assert ("stored algorithm.lr" in capsys.readouterr().err) == (name == "adamw")
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("adamw", ["algorithm.lr=0.1"]), ("x_val", []), ("stated-local", [])]
+)
+def test_it_is_extended_and_a_new_seed_joins_it(case, name, more):
+    keys = case(name)
+    for rounds in (7, 8):
+        run(SMALL, [*keys, f"rounds={rounds}"], out="runs/old")
+    run(SMALL, [*keys, *more, "rounds=8", "seed=1"], out="runs/new")
+    assert [(row["seeds"], row["rounds"]) for row in report("runs")[0].values()] == [(2, 8)]
+
+
+def test_its_config_and_its_data_still_may_not_change(case):
+    keys = case("adamw")
+    with pytest.raises(ConfigError, match=r"algorithm\.lr: was 0\.1, is now 0\.001"):
+        run(SMALL, [*keys, "algorithm.lr=0.001"], out="runs/old")
+    data = dict(np.load("data.npz"))
+    np.savez("data.npz", **data | {"x_train": data["x_train"] + 1})
+    with pytest.raises(DataError, match="not what the run"):
+        run(SMALL, keys, out="runs/old")
+
+
+def test_a_run_that_the_first_release_extended_accepts_its_horizon_as_its_schedules_length(case):
+    keys = case("extended")
+    for more in (["rounds=8"], ["algorithm.schedule.length=6"]):
+        with pytest.raises(ConfigError, match=r"set algorithm\.schedule\.length = 2"):
+            run(SMALL, keys + more, out="runs/old")
+    run(SMALL, keys, out="runs/old")
+    with pytest.raises(
+        ConfigError, match=r"length = 2"
+    ):  # a new run of this config would give another result
+        run(SMALL, keys, out="runs/old")
+    keys = [*keys, "algorithm.schedule.length=2", "rounds=8"]
+    old, new = (torch.load(run(SMALL, keys, out=out).folder / "model.pt") for out in ("runs/old", "runs/new"))
+    torch.testing.assert_close(old, new, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*no label is 0")
+@pytest.mark.parametrize(
+    ("name", "correction"),
+    [
+        ("dgc", "dgc now sends 1-D tensors dense"),
+        ("from-one", "labels that do not start at 0"),
+        ("x_val-best", "keep_best now chooses on the npz's x_val"),
+        ("twice", "now takes the next batches"),
+        ("local", "own local_steps"),
+    ],
+)
+def test_a_run_whose_mathematics_was_corrected_opens_and_reports_but_does_not_go_on(
+    case, name, correction, tmp_path
+):
+    keys, before = case(name), (FIRST / name / "journal.log").read_bytes()
+    with pytest.raises(ConfigError, match=f"runs/old is stale.*{correction}"):
+        run(SMALL, keys, out="runs/old")
+    assert (tmp_path / "runs/old/journal.log").read_bytes() == before
+    assert (
+        json.loads(command("timing", "runs/old", "--json", "--latency", "1 s"))["total_seconds"]
+        > STOPPED_AFTER
+    )
+    new = run(SMALL, [*keys, "rounds=4"], out="runs/new")
+    assert run(SMALL, keys, out="runs/new").attributes["corrections"] == new.attributes["corrections"] != "[]"
+    rows = report("runs")[0]
+    assert sorted(row["runs_unfinished"] for row in rows.values()) == [0, 1]
+    if "plugins.py" not in keys[0]:  # otherwise the file's place tells the runs apart already
+        assert sum("corrected=no" in label for label in rows) == 1
+
+
+def test_a_run_with_another_normalisation_than_its_weights_ask_for_does_not_go_on(tmp_path):
+    (tmp_path / "first").mkdir()
+    torch.save(Config(model="logreg").model.create((3, 32, 32), 10, 0).state_dict(), tmp_path / "first/w.pt")
+    table = {"rounds": 1, "model": {"name": "logreg", "weights": tmp_path / "first/w.pt"}}
+    run(table, out=tmp_path / "runs/a")
+    (tmp_path / "first/config.json").write_text('{"mean": [0.5], "std": [0.5]}')
+    with pytest.raises(ConfigError, match=r'normalisation was .* and its weights ask for \{"mean": \[0\.5\]'):
+        run(table | {"rounds": 2}, out=tmp_path / "runs/a")
+    run(table | {"seed": 1}, out=tmp_path / "runs/b")
+    assert len(report(tmp_path / "runs")[0]) == 2
+
+
+def test_a_first_releases_run_is_timed_only_with_the_table_of_workers_that_it_had(case, tmp_path):
+    case("csv")
+    with pytest.raises(ConfigError, match=r"workers\.csv has changed or gone"):
+        command("timing", "runs/old")
+    timed = json.loads(command("timing", "runs/old", "--json", "--set", "compute.workers_file=workers.csv"))
+    assert timed["total_seconds"] == pytest.approx(
+        read_log("runs/old").tables["train"]["modelled_seconds"].sum()
+    )
+
+
+@dataclass(frozen=True)
+class Later(Options):
+    size: int = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterConfig(Config):
+    """A later release's, with a new key and a new table."""
+
+    strength: float = 0.5
+    later: Later = field(default_factory=Later)
+
+
+@pytest.fixture
+def added_keys(monkeypatch):
+    monkeypatch.setattr(loading, "Config", LaterConfig)
+    monkeypatch.setitem(vars(schema.CONFIG), "kind", LaterConfig)
+
+
+def test_keys_that_a_later_release_adds_stop_no_run_at_their_defaults(case, added_keys):
+    keys = case("stated-local")
+    for change in ("strength=0.7", "later.size=4"):
+        with pytest.raises(ConfigError, match=f"{change.partition('=')[0]}: was"):
+            run(SMALL, [*keys, change], out="runs/old")
+    assert_weights(run(SMALL, keys, out="runs/old").folder, "stated-local")
+
+
+def test_a_plugin_that_gains_its_first_key_is_still_the_same():
+    stored = {"aggregator": {"name": "topk", "feedback": "ef"}}
+    today = completed(
+        stored, {"aggregator.feedback:ef": {"decay": 1.0}, "aggregator.feedback:ef21": {"other": 2}}
+    )
+    assert today == {"aggregator": {"name": "topk", "feedback": {"name": "ef", "decay": 1.0}}}
+
+
+def test_a_sweep_that_the_first_release_left_midway_finishes_with_the_weights_of_an_unbroken_one(
+    case, added_keys
+):
+    case("sweep")
+    with stopping(seed=1):  # a second break, after which the list of runs is today's
+        run_sweep(SWEEP, out="runs/old")
+    outcomes = run_sweep(SWEEP, out="runs/old")
+    assert [each.status for each in outcomes] == ["finished"] * 4
+    for each in outcomes:
+        assert_weights(each.folder, f"sweep-{each.folder.name}")
+    assert {label: row["seeds"] for label, row in report("runs/old")[0].items()} == {"dense": 2, "fedavg": 2}
+    assert "not run alike" not in report("runs/old")[1]
+
+    longer = run_sweep(
+        SWEEP, ["rounds=8", "algorithm.schedule.length=6", "algorithm.name=sgd"], out="runs/old"
+    )
+    assert [(each.folder.name, read_log(each.folder).attributes["model_round"]) for each in longer] == [
+        *[("sgd,seed=0", 8), ("sgd,seed=1", 8)]
+    ]

@@ -1,0 +1,84 @@
+"""Small runs that between them use every algorithm and every kind of state."""
+
+from gradwire.config import registry
+
+BASE = {
+    "workers": 6,
+    "rounds": 6,
+    "batch_size": 4,
+    "eval_every": 2,
+    "device": "cpu",
+    "data": {
+        "name": "synthetic",
+        "examples": 70,
+        "test_examples": 205,
+        "classes": 3,
+        "shape": [2, 6, 6],
+        "augment": True,
+        "partition": {"name": "dirichlet", "alpha": 2.0},
+    },
+    "model": {"name": "cnn", "norm": "batch"},  # with dropout too
+}
+SGD = {"name": "sgd", "lr": 0.01, "momentum": 0.9, "schedule": {"name": "constant", "warmup": 4}}
+EF = {"name": "topk", "ratio": 0.1, "feedback": "ef"}
+UNEQUAL = {"seconds_per_batch": 0.01, "speed_spread": 0.5, "stragglers": 0.3}
+
+
+def local(name, **options):
+    return {"name": name, "lr": 0.01, "local_steps": 2, **options}
+
+
+CASES = {
+    "dense": {"algorithm": SGD},
+    **{
+        f"sgd-{name}": {"algorithm": SGD, "aggregator": {"name": name, "feedback": "ef"}}
+        for name in registry.installed("compressor")
+    },
+    "powersgd": {"algorithm": SGD, "aggregator": {"name": "powersgd", "feedback": "ef"}, "diagnostics": True},
+    "one-each": {"algorithm": SGD, "workers": 3, "aggregator": EF},
+    "adam": {"algorithm": {"name": "sgd", "lr": 0.001, "optimizer": "adam", "worker_momentum": 0.5}},
+    "bfloat16": {"algorithm": SGD, "precision": "bfloat16"},
+    "downlink": {"algorithm": SGD, "downlink": {"compressor": "sign", "feedback": "ef"}},
+    "attacked": {"algorithm": SGD, "aggregator": "median", "attack": {"name": "alie", "workers": 2}},
+    "fedavg": {"algorithm": {"name": "fedavg", "lr": 0.01}, "cohort": 4},
+    "lonely": {
+        "algorithm": local("fedavg"),
+        "cohort": 1,
+        "aggregator": {"name": "randk", "feedback": "diana"},
+    },
+    "fedbn": {"algorithm": local("fedavg"), "cohort": 3, "personal": ["norm", "head"]},
+    "fedprox": {
+        "algorithm": local("fedprox"),
+        "cohort": 3,
+        "downlink": {"compressor": "qsgd", "of": "model"},
+    },
+    "fedavgm": {
+        "algorithm": local("fedavgm"),
+        "cohort": 3,
+        "aggregator": {"name": "topk", "feedback": "ef21"},
+    },
+    "fedadam": {"algorithm": local("fedadam"), "cohort": 3, "eval_clients": True},
+    "fedyogi": {"algorithm": local("fedyogi"), "cohort": 1, "sampling": "poisson"},
+    "scaffold": {"algorithm": local("scaffold"), "cohort": 3, "state_memory": "150 kB"},
+    "diloco": {"algorithm": local("diloco", lr=0.001), "workers": 3},
+    "gossip": {"algorithm": local("gossip", graph="torus", momentum=0.5)},
+    "choco": {"algorithm": local("choco", graph="exponential"), "aggregator": "qsgd"},
+    "fedbuff": {"algorithm": local("fedbuff", buffer=2), "cohort": 4, "compute": UNEQUAL, "aggregator": EF},
+    "stragglers": {
+        "algorithm": local("fedavg"),
+        "cohort": 3,
+        "compute": UNEQUAL,
+        "participation": {"dropout": 0.2, "over_selection": 1.5, "deadline": "40 ms"},
+    },
+    "private": {
+        "algorithm": local("fedavg"),
+        "cohort": 2,
+        "sampling": "poisson",
+        "aggregator": {"name": "dp", "clip": 0.01},
+        "model": {"name": "cnn", "norm": "group"},
+    },
+}
+
+
+def config(case, **changes):
+    return BASE | CASES[case] | changes
