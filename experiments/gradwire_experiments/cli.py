@@ -21,6 +21,7 @@ from gradwire_experiments.commands import (
     timing,
 )
 from gradwire_experiments.processes import exits
+from gradwire_experiments.processes.allocator import keep_freed_memory
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -58,6 +59,7 @@ def main() -> None:
         return f"gradwire: warning: {message}\n" if own else usual(message, category, *where, **more)
 
     warnings.formatwarning = formatted
+    keep_freed_memory()
     try:
         app(prog_name="gradwire")
     except GradwireError as error:

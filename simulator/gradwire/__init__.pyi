@@ -31,10 +31,12 @@ from .plugins.common import Footprint as Footprint
 from .plugins.compressor import Codec as Codec
 from .plugins.compressor import Compressor as Compressor
 from .plugins.evolution import Evolution as Evolution
+from .plugins.hook import Hook as Hook
 from .plugins.optimizer import Optimizer as Optimizer
 from .plugins.optimizer import PlainSGD as PlainSGD
 from .plugins.schedule import Schedule as Schedule
-from .rounds.settings import Settings as Settings
+from .rounds.round import Round as Round
+from .settings.settings import Settings as Settings
 from .simulation import Simulation as Simulation
 from .storage.log import Log as Log
 from .storage.log import read_log as read_log
@@ -42,4 +44,4 @@ from .storage.table import Rows as Rows
 from .task.cifar import CIFAR as CIFAR
 from .task.dispatcher import Dispatcher as Dispatcher
 from .timer import Timer as Timer
-from .workers.trainer import Correction as Correction
+from .workers.stepper import Correction as Correction

@@ -12,17 +12,13 @@ from torch.distributed import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire.comm.group import Group
-from gradwire.comm.host import Host
-from gradwire.comm.ledger import merge
 from gradwire.comm.transport import Distributed
 from gradwire.errors import ConfigError
 from gradwire.layout import Layout
 from gradwire.plugins.aggregator import Aggregator
-from gradwire.rounds.settings import Settings
+from gradwire.rounds.aggregation import Aggregation
+from gradwire.settings.settings import Settings
 from gradwire.storage import blobs, files
-from gradwire.storage.worker_state import WorkerState
-from gradwire.timer import Timer
 
 
 class DDPHook:
@@ -57,7 +53,8 @@ class DDPHook:
         device = next(iter(self._parameters.values())).device
         self._layout = Layout.of(self._parameters.items(), device)
         self._gradient = self._layout.zeros()
-        self._host = Host(transport, Timer(), WorkerState(device, math.inf), seed, device)
+        self._rounds = Aggregation(seed, transport, device)
+        self._host = self._rounds.host
         self._host.homes, self._host.stateful = {rank: rank for rank in range(transport.size)}, True
         self._waiting: list[tuple[GradBucket, Future[Tensor]]] = []
         model.register_comm_hook(self, DDPHook._take)
@@ -76,8 +73,9 @@ class DDPHook:
         for key, value in self._identity().items():
             if state["for"][key] != value:
                 raise ConfigError(f"this state was saved with the {key} {state['for'][key]}, not {value}.")
-        host.round, host.server_state = state["round"], blobs.load(state["server"], host.device)
-        host.worker_state = WorkerState(host.device, math.inf)
+        host.forget_plugin_state()
+        server = blobs.load(state["server"], host.device)
+        host.load_state_dict({"round": state["round"], "stateful": True, "state": server}, host.homes)
         for (name, worker), data in state["worker"]:
             host.worker_state.restore((name, worker), data)
 
@@ -104,15 +102,14 @@ class DDPHook:
 
     def _aggregate(self) -> Tensor:
         host = self._host
-        host.begin_round()
+        group = self._rounds.begin_round(host.homes)
         if not all(host.meet("the gradients", bool(self._gradient.isfinite().all()))):
             # No residual is spoiled, and a GradScaler sees the overflow on every rank and skips the step.
             self.bytes_up = 0
             return self._gradient.fill_(math.nan)
-        group = Group(host, dict.fromkeys(host.homes, 1)).scope("aggregator")
         result = self._aggregator.aggregate(group, lambda _: self._gradient, self._layout)
-        collectives, _ = merge(host.meet("the round's end", host.ledger.close()))
-        self.bytes_up = sum(message.bytes_up for each in collectives for message in each.messages.values())
+        self._rounds.end_round()
+        self.bytes_up = self._rounds.bytes_up
         return result
 
 

@@ -1,10 +1,7 @@
 """Choosing the device, and setting up the process to compute on it."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -48,9 +45,8 @@ def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
 
 
 @contextmanager
-def tuned(device: torch.device, threads: int) -> Iterator[None]:
-    """Settings under which a run is fast and repeats bit for bit. The caller's come back afterwards."""
-    _keep_freed_memory()
+def reproducible(device: torch.device, threads: int) -> Iterator[None]:
+    """Set the threads and cuDNN's flags so that a run repeats bit for bit. The caller's come back afterwards."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     before = torch.get_num_threads()
@@ -60,12 +56,3 @@ def tuned(device: torch.device, threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise each step maps its activations anew, and faults on every page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**30)

@@ -1,6 +1,7 @@
 """Errors that are the user's to mend. The command line prints them without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -63,6 +64,15 @@ class Interrupted(GradwireError):
     """A signal has stopped a run, which the same command will continue."""
 
     everywhere = True
+
+
+def raised_in(error: BaseException, function: str) -> bool:
+    """Whether a function of this name raised the error, or one that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    earlier = error.__cause__ or error.__context__
+    return bool(frames and frames[-1].name == function) or (
+        earlier is not None and raised_in(earlier, function)
+    )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

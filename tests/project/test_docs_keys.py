@@ -15,8 +15,8 @@ from gradwire.data.normalisation import Normalisation
 from gradwire.models import Model
 from gradwire.models.pretrained.heads import Head
 from gradwire.pipeline.settings import Pipeline
-from gradwire.rounds.downlink import Downlink
-from gradwire.rounds.participation import Participation
+from gradwire.settings.downlink import Downlink
+from gradwire.settings.participation import Participation
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
 from gradwire_algorithms.planning.cluster import Cluster, Device, Link

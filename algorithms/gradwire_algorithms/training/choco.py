@@ -16,8 +16,8 @@ from gradwire import (
     Group,
     Payload,
     PerWorker,
+    Round,
     Settings,
-    Simulation,
 )
 from gradwire_algorithms.aggregators.feedback import contracting
 from gradwire_algorithms.aggregators.mean import Mean
@@ -45,7 +45,7 @@ class Choco(Decentralised):
 
     def mix(
         self,
-        sim: Simulation,
+        sim: Round,
         group: Group,
         x: PerWorker[Tensor],
         update: PerWorker[Tensor],

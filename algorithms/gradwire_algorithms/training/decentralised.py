@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from gradwire import ConfigError, Group, PerWorker, Settings, Simulation
+from gradwire import ConfigError, Group, PerWorker, Round, Settings
 from gradwire_algorithms.training.graphs import Graph, receivers, torus_shape
 from gradwire_algorithms.training.local import LocalTraining
 
@@ -38,7 +38,7 @@ class Decentralised(LocalTraining):
         if self.graph == "torus" and torus_shape(settings.workers)[0] == 1:
             raise ConfigError(f"{settings.workers} workers make no grid of two rows or more.", "graph")
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         lr = self.rate(sim)
         group = sim.sample()
         x = group.local("weights", sim.model.weights.clone).__getitem__
@@ -53,7 +53,7 @@ class Decentralised(LocalTraining):
     @abstractmethod
     def mix(
         self,
-        sim: Simulation,
+        sim: Round,
         group: Group,
         x: PerWorker[Tensor],
         update: PerWorker[Tensor],

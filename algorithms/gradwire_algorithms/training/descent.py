@@ -14,8 +14,8 @@ from gradwire import (
     Optimizer,
     PlainSGD,
     Positive,
+    Round,
     Schedule,
-    Simulation,
 )
 from gradwire_algorithms.training.schedules import Constant
 
@@ -49,7 +49,7 @@ class Descent(Algorithm):
     def check(self) -> None:
         _ = self.whole_optimizer
 
-    def rate(self, sim: Simulation) -> float:
+    def rate(self, sim: Round) -> float:
         """This round's learning rate, which goes into the log."""
         workers = sim.settings.cohort_size if self.scale_lr else 1
         lr = self.lr * (math.sqrt(workers) if self.scale_lr == "sqrt" else workers) * self.schedule(sim)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from gradwire import BelowOne, ConfigError, Correction, Optimizer, PlainSGD, Positive, Schedule, Simulation
+from gradwire import BelowOne, ConfigError, Correction, Optimizer, PlainSGD, Positive, Round, Schedule
 from gradwire_algorithms.training.descent import UsualRate
 from gradwire_algorithms.training.local import LocalTraining
 from gradwire_algorithms.training.schedules import Constant
@@ -29,17 +29,17 @@ class FedAvg(LocalTraining):
         except ConfigError as error:
             raise ConfigError(error.problem, f"server_{error.key or 'optimizer'}") from None
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         lr = self.rate(sim)
         group = sim.sample(self.weighted)
         update = self.train(sim, group, lr, self.correction(sim))
         self.server_step(sim, sim.aggregate(group, update))
 
-    def correction(self, sim: Simulation) -> Correction | None:
+    def correction(self, sim: Round) -> Correction | None:
         """What changes each local gradient: nothing, here."""
         return None
 
-    def server_step(self, sim: Simulation, update: Tensor) -> None:
+    def server_step(self, sim: Round, update: Tensor) -> None:
         """Move the model along the aggregated update."""
         lr, state = self.server_lr * self.server_schedule(sim), sim.state.setdefault("optimizer", {})
         self._server_optimizer.step(sim.model.weights, update, lr, state, sim.model.layout)

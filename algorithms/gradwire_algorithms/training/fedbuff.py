@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradwire import ConfigError, Count, Footprint, NonNegative, Settings, Simulation
+from gradwire import ConfigError, Count, Footprint, NonNegative, Round, Settings
 from gradwire_algorithms.training.fedavg import FedAvg
 
 
@@ -49,7 +49,7 @@ class FedBuff(FedAvg):
     def rounds_per_epoch(self, batches: int, settings: Settings) -> float:
         return super().rounds_per_epoch(batches, settings) * settings.cohort_size / self._buffer(settings)
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         lr, state = self.rate(sim), sim.state
         models, before = state.setdefault("models", {}), state.setdefault("time", 0.0)
         models[sim.round] = sim.model.weights.clone()
@@ -62,7 +62,7 @@ class FedBuff(FedAvg):
         self.server_step(sim, mean)
         state["models"] = {round: models[round] for *_, round in state["training"]}
 
-    def _arrivals(self, sim: Simulation, state: dict[str, Any]) -> dict[int, int]:
+    def _arrivals(self, sim: Round, state: dict[str, Any]) -> dict[int, int]:
         """Run the clock until the buffer is full. Gives the round in which each of its workers started."""
         settings, arrived = sim.settings, dict[int, int]()
         training = state.setdefault("training", [])  # a heap of (end, turn, worker, round of its start)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradwire import Correction, NonNegative, Simulation
+from gradwire import Correction, NonNegative, Round
 from gradwire_algorithms.training.fedavg import FedAvg
 
 
@@ -12,6 +12,6 @@ class FedProx(FedAvg):
 
     mu: NonNegative = 0.01
 
-    def correction(self, sim: Simulation) -> Correction:
+    def correction(self, sim: Round) -> Correction:
         start = sim.sent_weights.clone()
         return lambda worker, weights, gradient: gradient.add_(weights - start, alpha=self.mu)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradwire import ConfigError, Footprint, Group, PerWorker, Settings, Simulation
+from gradwire import ConfigError, Footprint, Group, PerWorker, Round, Settings
 from gradwire_algorithms.aggregators.mean import Mean
 from gradwire_algorithms.training.decentralised import Decentralised, Topology, plain_mean
 
@@ -25,7 +25,7 @@ class Gossip(Decentralised):
 
     def mix(
         self,
-        sim: Simulation,
+        sim: Round,
         group: Group,
         x: PerWorker[Tensor],
         update: PerWorker[Tensor],

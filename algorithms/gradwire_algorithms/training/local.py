@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from gradwire import ConfigError, Correction, Count, Footprint, Group, PerWorker, PlainSGD, Simulation
+from gradwire import ConfigError, Correction, Count, Footprint, Group, PerWorker, PlainSGD, Round
 from gradwire_algorithms.training.descent import Descent
 
 
@@ -38,7 +38,7 @@ class LocalTraining(Descent):
 
     def train(
         self,
-        sim: Simulation,
+        sim: Round,
         group: Group,
         lr: float,
         correction: Correction | None = None,

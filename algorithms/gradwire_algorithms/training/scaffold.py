@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from gradwire import ConfigError, Footprint, PlainSGD, Settings, Simulation
+from gradwire import ConfigError, Footprint, PlainSGD, Round, Settings
 from gradwire_algorithms.training.fedavg import FedAvg
 
 
@@ -38,7 +38,7 @@ class Scaffold(FedAvg):
     def footprint(self) -> Footprint:
         return Footprint(kept=1, held=1)
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         lr = self.rate(sim)
         group = sim.sample(self.weighted)
         c: Tensor = group.broadcast(sim.state.setdefault("control", sim.model.layout.zeros()))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradwire import BelowOne, Footprint, Group, PerWorker, Simulation
+from gradwire import BelowOne, Footprint, Group, PerWorker, Round
 from gradwire_algorithms.aggregators.dgc import DGC
 from gradwire_algorithms.training.descent import Descent
 
@@ -19,7 +19,7 @@ class SGD(Descent):
     def footprint(self) -> Footprint:
         return Footprint(kept=bool(self.worker_momentum))
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         lr = self.rate(sim)
         group = sim.sample()
         gradient = sim.gradients(group)
@@ -31,6 +31,6 @@ class SGD(Descent):
             optimizer = sim.aggregator.server_optimizer(optimizer)
         optimizer.step(sim.model.weights, mean, lr, state, sim.model.layout)
 
-    def _smoothed(self, sim: Simulation, group: Group, gradient: PerWorker[Tensor]) -> PerWorker[Tensor]:
+    def _smoothed(self, sim: Round, group: Group, gradient: PerWorker[Tensor]) -> PerWorker[Tensor]:
         momentum = group.local("momentum", sim.model.layout.zeros)
         return lambda worker: momentum[worker].lerp_(gradient(worker), 1 - self.worker_momentum)

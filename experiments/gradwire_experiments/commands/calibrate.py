@@ -35,7 +35,7 @@ def calibrate(
         )
 
     from gradwire.comm.transport import connect
-    from gradwire.devices import find_device, tuned
+    from gradwire.devices import find_device, reproducible
     from gradwire.storage import files
     from gradwire_experiments.timing import calibration
 
@@ -53,7 +53,7 @@ def calibrate(
         if out and not started.rank:
             _check(out, calibration.HEADER)
 
-    with tuned(place, threads=1), closing(connect(kind, place)) as links:
+    with reproducible(place, threads=1), closing(connect(kind, place)) as links:
         links.agree("checking the options", check)
         job, fit = calibration.describe(links), calibration.measure(links, size)
     if links.rank:

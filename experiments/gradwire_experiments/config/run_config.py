@@ -12,7 +12,7 @@ from gradwire.data import Source
 from gradwire.errors import ConfigError
 from gradwire.models import Model
 from gradwire.pipeline.settings import Pipeline
-from gradwire.rounds.settings import Settings
+from gradwire.settings.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

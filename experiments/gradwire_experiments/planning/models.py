@@ -8,7 +8,7 @@ from torch import nn
 
 from gradwire.config import registry
 from gradwire.config.functions import load_function
-from gradwire.devices import find_device, tuned
+from gradwire.devices import find_device, reproducible
 from gradwire.errors import ConfigError
 from gradwire.models import Model
 from gradwire.models.zoo import MODELS, Example, example
@@ -58,7 +58,7 @@ def profiled(request: Request, traced: Traced) -> OperatorGraph:
     if not request.measure:
         return profile(traced, name)
     device = _device(request.measure)
-    with tuned(device, threads=1):  # as in a run
+    with reproducible(device, threads=1):  # as in a run
         return profile(traced, name, seconds_on=device)
 
 
@@ -72,7 +72,7 @@ def fingerprint(traced: Traced) -> str:
 
 def hardware(name: str) -> str:
     """What a measurement on this device would be a measurement of."""
-    with tuned(device := _device(name), threads=1):
+    with reproducible(device := _device(name), threads=1):
         return measuring.describe(device)
 
 

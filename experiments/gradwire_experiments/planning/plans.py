@@ -8,9 +8,9 @@ from typing import Any
 from gradwire.config.options import Count
 from gradwire.config.text import read_text
 from gradwire.pipeline.graph import OperatorGraph
+from gradwire.timing.stages import Step, stage_ends, timetable
 from gradwire_algorithms.planning.costs import Problem, Schedule, Split
 from gradwire_algorithms.planning.parmesan import Solution, even_split
-from gradwire_algorithms.planning.schedules import Step, timetable
 from gradwire_experiments.planning import documents
 
 
@@ -140,8 +140,11 @@ def _steps(schedule: Schedule, microbatches: int, stages: list[dict[str, Any]]) 
         (
             stage["forward_seconds"] + stage["transfer_seconds"] / 2,
             stage["backward_seconds"] + stage["transfer_seconds"] / 2,
-            stage["all_reduce_seconds"],
         )
         for stage in stages
     ]
-    return timetable(schedule, microbatches, seconds)
+    steps = timetable(schedule, [1] * microbatches, seconds)
+    for number, (stage, end) in enumerate(zip(stages, stage_ends(steps), strict=True)):
+        if stage["all_reduce_seconds"]:
+            steps.append(Step(number, "all-reduce", 0, end, end + stage["all_reduce_seconds"]))
+    return sorted(steps, key=lambda step: step.stage)

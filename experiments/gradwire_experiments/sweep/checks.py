@@ -108,12 +108,12 @@ def _set_up(alike: Runs, data: Data, processes: int | None) -> Trial:
     config, folder = alike[0][0].config, alike[0][1]
     sim = job.prepare(config, data=data)
     if processes:
-        job.check_processes(sim, processes)
+        sim.stepper.check_processes(processes)
     one, two = (estimate.needs(config, sim, folder, 1, here) for here in (1, 2))
     one.check()
     each = max(two.memory_bytes - one.memory_bytes, 0)
     useful = processes or process_count(sim, None)
-    trial = Trial(one.memory_bytes - each, each + _PROCESS_BYTES, job.fewest_processes(sim), useful)
+    trial = Trial(one.memory_bytes - each, each + _PROCESS_BYTES, sim.stepper.fewest_processes, useful)
     digests = inputs.DataDigests(config, sim.dispatcher.data)
     for point, place in alike:
         if has_log(place):

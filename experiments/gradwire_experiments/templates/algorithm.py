@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradwire import Algorithm, BelowOne, Positive, Simulation
+from gradwire import Algorithm, BelowOne, Positive, Round
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Template(Algorithm):
     lr: Positive = 0.02  # each field is a key of the config
     momentum: BelowOne = 0.9
 
-    def round(self, sim: Simulation) -> None:
+    def round(self, sim: Round) -> None:
         """This is the server's code. Keep its state in `sim.state`, and the workers' in `group.local`."""
         group = sim.sample()
         gradient = sim.aggregate(group, sim.gradients(group))  # through the run's aggregator

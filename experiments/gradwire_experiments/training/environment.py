@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from gradwire.simulation import Simulation
-from gradwire_experiments.training import job
 
 # A change in one of these can change the rounding, or the random numbers.
 _NUMERICS = {
@@ -26,14 +25,14 @@ _NUMERICS = {
 
 def describe(sim: Simulation) -> dict[str, Any]:
     """The software, the machine, the processes and the images' normalisation."""
-    device, transport = sim.host.device, job.world(sim)
+    device, transport = sim.host.device, sim.stepper.world
     normalisation = sim.dispatcher.data.train.normalisation
     return {
         **{package: version(package) for package in ("gradwire", "numpy")},
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "device": "xla" if sim.dispatcher.xla else device.type,
+        "device": sim.dispatcher.backend.device_type,
         "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": sim.settings.threads,

@@ -87,8 +87,8 @@ class Needs:
 def needs(config: Config, sim: Simulation, out: Path | None, processes: int, here: int) -> Needs:
     """For `processes` in all, of which `here` are on this machine."""
     out = out or Path("runs")
-    footprint, cohort, stages = config.footprint(), config.cohort_size, job.stages(sim)
-    vector = 4 * sum(sim.profile.sizes) if stages > 1 else sim.model.weights.nbytes
+    footprint, cohort, stages = config.footprint(), config.cohort_size, sim.stepper.stages
+    vector = 4 * sum(sim.server.profile.sizes) if stages > 1 else sim.model.weights.nbytes
     trained = min(config.workers, cohort * sim.rounds)
     personal = trained * sim.model.personal_weights.nbytes
     state = trained * footprint.kept * vector + personal
@@ -97,14 +97,13 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
     hosted = -(-cohort // lines)
     tensors = (_WORKING_VECTORS + footprint.held * hosted + footprint.gathered * cohort) * vector
     tensors += (state - spilled) / lines + sim.dispatcher.activation_bytes(
-        min(config.batch_size, sim.shards.size(0))
+        min(config.batch_size, sim.stepper.batches.shards.size(0))
     )
     each = 2 * _MESSAGE_BYTES * cohort + (tensors / stages if sim.host.device.type == "cpu" else 0)
     resident = psutil.Process().memory_info()
     copies = here if launcher.detect() else 1  # forked processes share what is loaded so far
     loaded = resident.rss + (copies - 1) * (resident.rss - getattr(resident, "shared", 0))
-    staged = job.as_pipeline(sim)
-    saved = (staged.split.skeleton if staged else sim.model.module).state_dict().values()
+    saved = sim.stepper.whole_model.state_dict().values()
     model = sum(
         value.nbytes for value in saved if isinstance(value, Tensor)
     )  # with frozen weights and buffers
@@ -130,7 +129,7 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
 
 def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: Procs) -> Needs:
     """For the processes that the run starts itself. With "auto" they are no more than fit the memory."""
-    fewest, mpi = job.fewest_processes(sim), config.transport == "mpi"
+    fewest, mpi = sim.stepper.fewest_processes, config.transport == "mpi"
     processes = process_count(sim, procs if isinstance(procs, int) else None)
     processes = fewest if procs is None or (procs == "auto" and mpi) else processes
     if mpi and processes > 1:
@@ -152,7 +151,7 @@ def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: P
     earlier = folder.earlier_run(out, config) if out else None
     sim = job.prepare(config)
     if started := launcher.detect():
-        job.check_processes(sim, started.size or 1)
+        sim.stepper.check_processes(started.size or 1)
         found = needs(config, sim, out, started.size or 1, started.local_size)
     else:
         found = without_launcher(config, sim, out, procs)
@@ -169,16 +168,16 @@ def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: P
 
 def _traffic(sim: Simulation) -> Traffic:
     """Of all the workers in the whole run, from a trial of the aggregator on each vector that they send."""
-    settings, layout, staged = sim.settings, sim.model.layout, job.as_pipeline(sim)
+    settings, layout = sim.settings, sim.model.layout
     # An asynchronous round takes the updates of fewer workers than train at once.
     reports = settings.workers / settings.algorithm.batches_per_round(1)
     reports = round(reports / settings.algorithm.rounds_per_epoch(1, settings))
-    frozen = min(sim.profile.frozen_rounds, sim.rounds)
+    frozen = min(sim.server.profile.frozen_rounds, sim.rounds)
     phases = [(sim.rounds - frozen, layout, wire.nbytes(sim.model.buffers.read()))]
-    if staged:
-        phases = [(sim.rounds, own, 0) for own in staged.split.layouts() if own.size]
+    if sim.stepper.stage is not None:
+        phases = [(sim.rounds, own, 0) for own in sim.stepper.stage_layouts() if own.size]
     elif frozen:
-        head, shapes = sim.profile.at(1).names, dict(zip(layout.names, layout.shapes, strict=True))
+        head, shapes = sim.server.profile.at(1).names, dict(zip(layout.names, layout.shapes, strict=True))
         phases.append((frozen, Layout(head, tuple(shapes[name] for name in head)), 0))
     in_step = settings.everyone_takes_part and reports == settings.workers
     totals = [

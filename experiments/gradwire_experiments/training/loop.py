@@ -17,7 +17,7 @@ from gradwire.timer import now
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import exits, signals
 from gradwire_experiments.processes.watchdog import Watchdog
-from gradwire_experiments.training import folder, job
+from gradwire_experiments.training import folder
 from gradwire_experiments.training.progress import Progress
 from gradwire_experiments.training.recorder import Recorder, TimerRow
 
@@ -36,10 +36,7 @@ class Training:
         self, config: Config, sim: Simulation, out: Path, progress: Progress, watchdog: Watchdog | None = None
     ) -> None:
         self._config, self._sim, self._out, self._watchdog = config, sim, out, watchdog
-        self._transport, staged = job.world(sim), job.as_pipeline(sim)
-        self._checkpoints = Checkpoints(
-            out / "checkpoints", sim, self._transport, staged.stage if staged else None
-        )
+        self._transport, self._checkpoints = sim.stepper.world, Checkpoints(out / "checkpoints", sim.server)
         self._progress = progress if self._transport.rank == 0 else Progress()
         self._recorder: Recorder | None = None
         self._saved_round, self._saved_at = 0, time.monotonic()
@@ -70,7 +67,7 @@ class Training:
 
         opened = transport.agree("opening the run", claim)[0]
         assert opened
-        sim.horizon, attempt = opened
+        sim.server.horizon, attempt = opened
         sim.host.worker_state.folder = self._out
         notes = self._checkpoints.load(self._progress.warn)
         self._saved_round = sim.round
@@ -90,7 +87,7 @@ class Training:
 
     def _train(self, received: list[int]) -> None:
         sim, logging_seconds = self._sim, 0.0
-        while sim.round < sim.rounds:
+        while not sim.finished:
             paused = _paused_seconds()
             rows, start = sim.step(), now()
             if (compiling := _paused_seconds() - paused) > _SHORTEST_COMPILE_SECONDS:
@@ -100,15 +97,18 @@ class Training:
             self._log(rows)
             logging_seconds = now() - start
             if self._evaluation_is_due():
-                self._evaluate()
+                self._log(sim.evaluate())
             # Clocks and signals differ between processes, so they decide together.
             log = self._recorder and self._recorder.log
             signalled = max(received, default=0) or self._progress.stop_signal()
-            own = (signalled, self._checkpoint_is_due(), bool(log and log.due))
-            stop, checkpoint, publish = map(
+            own = (signalled, self._checkpoint_is_due(), bool(log and log.due), sim.finished)
+            stop, checkpoint, publish, finished = map(
                 max, zip(*self._transport.share("the next round", own), strict=True)
             )
-            if sim.round == sim.rounds:
+            if finished:
+                sim.server.stopped |= (
+                    sim.round < sim.rounds
+                )  # a hook may have stopped it on one process alone
                 return
             if checkpoint or stop:
                 self._checkpoint()
@@ -143,18 +143,17 @@ class Training:
         self._transport.agree("closing the run", close)
         self._note("finished")
 
-    def _evaluate(self) -> None:
-        """A new best model is saved at once, so that a run that ends early leaves it too."""
-        rows = self._sim.evaluate()
-        if "best" in rows:
-            products = self._sim.products()
+    def _save_unsaved(self) -> None:
+        """Write the products that hooks have asked for at once."""
+        names, products = sorted(self._sim.unsaved), self._sim.products()
+        self._sim.unsaved.clear()
 
-            def save() -> None:
-                if self._recorder:
-                    self._recorder.save("best.pt", products["best.pt"])
+        def save() -> None:
+            if self._recorder:
+                for name in names:
+                    self._recorder.save(name, products[name])
 
-            self._transport.agree("saving the best model", save)
-        self._log(rows)
+        self._transport.agree("saving a hook's products", save)
 
     def _checkpoint(self) -> None:
         if self._sim.round == self._saved_round:
@@ -177,10 +176,12 @@ class Training:
         every, sim = self._config.eval_every, self._sim
         # The default does not follow the run's length, so that an extended run equals an unbroken one.
         if every is None:
-            every = math.ceil(sim.rounds_per_epoch)
+            every = math.ceil(sim.server.rounds_per_epoch)
         return every > 0 and sim.round % every == 0
 
     def _log(self, rows: Rows) -> None:
+        if self._sim.unsaved:
+            self._save_unsaved()
         if self._recorder:
             self._recorder.append(rows)
             self._progress.update(rows)

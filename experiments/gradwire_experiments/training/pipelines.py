@@ -1,18 +1,19 @@
 """A config's `[pipeline]` made into a simulation: the model is traced, and its cuts are chosen."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from gradwire.data import Data
-from gradwire.devices import is_xla, tuned
+from gradwire.devices import reproducible
 from gradwire.errors import ConfigError
 from gradwire.models.zoo import check_inputs
 from gradwire.pipeline.settings import Pipeline
-from gradwire.pipeline.simulation import PipelineSimulation
 from gradwire.pipeline.split import Split
+from gradwire.pipeline.stepper import StageStepper, stage_dispatcher
 from gradwire.plugins.optimizer import PlainSGD
+from gradwire.simulation import Simulation
+from gradwire.task.task import Task
+from gradwire.timing.stages import Schedule
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.planning import splitting
 from gradwire_experiments.planning.plans import Plan, read_plan
@@ -21,12 +22,8 @@ _USUAL_MICROBATCHES = 4
 _AGGREGATION_VECTORS = 3  # a float64 total, and the estimate
 
 
-def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options: Any) -> PipelineSimulation:
+def prepare(config: Config, pipeline: Pipeline, data: Data, task: Task, rank: int) -> Simulation:
     """The stage that this rank runs."""
-    if is_xla(config.device):
-        raise ConfigError("runs on the CPU and on CUDA only.", "pipeline")
-    if config.workers_at_once > 1:
-        raise ConfigError("does not work in a pipeline. Leave it out.", "workers_at_once")
     saved = _saved_plan(pipeline, config.batch_size)
     stages = pipeline.stages or len(pipeline.cuts or ()) + 1
     usual = saved.microbatches if saved else min(max(_USUAL_MICROBATCHES, stages), config.batch_size)
@@ -37,7 +34,7 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
     largest = min(config.batch_size, len(data.train))
     inputs = data.train.batch(np.arange(-(-largest // microbatches)))[0]
     check_inputs(config.model.name, inputs, data.classes)
-    with tuned(torch.device("cpu"), config.threads):
+    with reproducible(torch.device("cpu"), config.threads):
         model = config.model.create(data.input_shape, data.classes, config.seed)
         split = Split(model, inputs, config.seed, config.precision)
     if saved and saved.signature != split.traced.signature:
@@ -67,15 +64,25 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, rank: int, **options
         if error.key == "model":
             raise
         raise (error.within(key) if key else error).within("pipeline") from None
-    return PipelineSimulation(
-        split,
-        data,
-        config,
-        microbatches=microbatches,
-        schedule=schedule,
-        stage=rank % split.stages,
-        **options,
+    return _simulation(config, split, rank, microbatches, schedule, data, task)
+
+
+def for_rank(config: Config, sim: Simulation, rank: int) -> Simulation:
+    """The stage that this rank runs, from another's that it has inherited by a fork."""
+    assert isinstance(sim.stepper, StageStepper)
+    backend = sim.stepper.backend
+    if backend.stage == rank % backend.split.stages:
+        return sim
+    return _simulation(
+        config, backend.split, rank, backend.microbatches, backend.schedule, sim.dispatcher.data, backend.task
     )
+
+
+def _simulation(
+    config: Config, split: Split, rank: int, microbatches: int, schedule: Schedule, data: Data, task: Task
+) -> Simulation:
+    dispatcher = stage_dispatcher(split, rank % split.stages, microbatches, schedule, data, task, config)
+    return Simulation(dispatcher, data, config, partition=config.data.partition, stepper=StageStepper)
 
 
 def _saved_plan(pipeline: Pipeline, batch_size: int) -> Plan | None:

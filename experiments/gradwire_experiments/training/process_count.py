@@ -2,10 +2,8 @@
 
 from gradwire.errors import ConfigError
 from gradwire.simulation import Simulation
-from gradwire.task import xla
 from gradwire_experiments.processes import limits
 from gradwire_experiments.processes.forking import CANNOT_FORK, can_fork, check_count
-from gradwire_experiments.training import job
 
 # Less work than this is done sooner than it is shared out. A batch's Python costs about as much as 20 MFLOP.
 _FEWEST_FLOPS_A_ROUND, _FEWEST_FLOPS = 1e9, 1e11
@@ -14,20 +12,20 @@ _BATCH_FLOPS = 2e7
 
 def process_count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
-    fewest, cohort = job.fewest_processes(sim), sim.settings.cohort_size
+    fewest, cohort = sim.stepper.fewest_processes, sim.settings.cohort_size
     check_count("--procs", asked)
     if (asked or fewest) > 1 and not can_fork(sim):
         if asked:
             raise ConfigError(CANNOT_FORK, "--procs")
         raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {CANNOT_FORK}")
     if asked is not None:
-        job.check_processes(sim, asked)
+        sim.stepper.check_processes(asked)
         return asked
-    if sim.dispatcher.xla:
-        return max(min(xla.chips(), cohort), 1) if can_fork(sim) else 1
-    steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.shards.size(0))
-    flops = cohort * steps * (_BATCH_FLOPS + size * sim.profile.training_flops)
+    if devices := sim.stepper.most_processes():
+        return min(devices, cohort) if can_fork(sim) else 1
+    steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.stepper.batches.shards.size(0))
+    flops = cohort * steps * (_BATCH_FLOPS + size * sim.server.profile.training_flops)
     if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
         return fewest
-    turns = -(-cohort // max(min(limits.cores() // job.stages(sim), cohort), 1))
-    return max(-(-cohort // turns) * job.stages(sim), fewest)  # more would not shorten the longest queue
+    turns = -(-cohort // max(min(limits.cores() // sim.stepper.stages, cohort), 1))
+    return max(-(-cohort // turns) * sim.stepper.stages, fewest)  # more would not shorten the longest queue

@@ -55,16 +55,15 @@ class Display(Warnings):
 
     @contextmanager
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:
-        from gradwire_experiments.training import job
 
         # The first round pays for imports and compiling, so the speed is that of the rounds after it.
         self._sim, self._first_round, self._start = sim, sim.round + 1, 0.0
         self._recent: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_ROUNDS)
         self._tested, self._shown_at, self._examples = "", -math.inf, 0
         self._unit = "images" if len(sim.dispatcher.data.input_shape) == 3 else "examples"
-        transport = job.world(sim)
+        transport = sim.stepper.world
         processes = f"{transport.size} processes ({transport.name})" if transport.size > 1 else "1 process"
-        processes = f"{job.stages(sim)} stages and {processes}" if job.stages(sim) > 1 else processes
+        processes = f"{sim.stepper.stages} stages and {processes}" if sim.stepper.stages > 1 else processes
         resumed = f", resumed after round {sim.round:,}" if sim.round else ""
         print(f"{describe(config.table())}, on {processes}, into {out}{resumed}", file=sys.stderr, flush=True)
         self._bar = progress.Progress(
@@ -94,14 +93,13 @@ class Display(Warnings):
         self._examples += row["examples"]
         if sim.round == self._first_round:
             self._start, self._examples = now, 0
-        if sim.dispatcher.loss_name in row:
+        if sim.dispatcher.task.loss_name in row:
             self._recent.append(row)
-        if now - self._shown_at < (_LINE_SECONDS if self._bar.disable else 0.1) and sim.round < sim.rounds:
+        if now - self._shown_at < (_LINE_SECONDS if self._bar.disable else 0.1) and not sim.finished:
             return
         self._shown_at = now
-        names = [
-            n for n in (sim.dispatcher.loss_name, "top1_accuracy") if self._recent and n in self._recent[0]
-        ]
+        task = sim.dispatcher.task
+        names = [metric.name for metric in task.metrics if self._recent and metric.name in self._recent[0]]
         means = {name: sum(each[name] for each in self._recent) / len(self._recent) for name in names}
         text = f"{scores(means)}{self._tested}"
         if (seconds := now - self._start) > 0:

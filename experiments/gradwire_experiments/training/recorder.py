@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from gradwire_experiments.config import schema
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import sentinel
 from gradwire_experiments.results.stored_configs import REVISION
-from gradwire_experiments.training import continuing, corrections, environment, folder, inputs, job
+from gradwire_experiments.training import continuing, corrections, environment, folder, inputs
 
 TimerRow = tuple[str, int, int, float]  # label, rank, calls, seconds
 _MOST_LABEL_ROWS = 1000  # workers in the `labels` table
@@ -43,8 +44,7 @@ class Recorder:
         self._corrections: list[str] = []
         self._past_timers: list[TimerRow] = []
         self.log: LogWriter | None = None
-        staged = job.as_pipeline(sim)
-        self._split = staged.split.table if staged else []
+        self._split = sim.stepper.stage_table()
         if self.earlier:
             self._check_split(json.loads(self.earlier.attributes.get("pipeline", "[]")))
             folder.check_length(out, config, self.earlier.attributes.get("model_round", 0), sim.rounds)
@@ -75,7 +75,8 @@ class Recorder:
             defaults=json.dumps(schema.defaults(table)),
             corrections=json.dumps(self._corrections),
             environment=json.dumps(self._environment),
-            model=json.dumps(sim.profile.table()),
+            model=json.dumps(sim.server.profile.table()),
+            metrics=json.dumps([asdict(metric) for metric in sim.dispatcher.task.metrics]),
             rounds=sim.rounds,
             horizon=sim.horizon,
             attempt=attempt,
@@ -94,7 +95,7 @@ class Recorder:
     def append(self, rows: Rows) -> None:
         """Log a round's rows, or an evaluation's."""
         assert self.log
-        if self._sim.host.took_parts and "batches" not in self._corrections:
+        if self._sim.stepper.batches.took_parts and "batches" not in self._corrections:
             self._corrections += self._new_corrections()
             self.log.set(corrections=json.dumps(self._corrections))
         self.log.append(rows)
@@ -127,7 +128,7 @@ class Recorder:
             self.log.publish()
 
     def _new_corrections(self) -> list[str]:
-        bearing = corrections.bearing_on(self._config, self._data.data, self._sim.host.took_parts)
+        bearing = corrections.bearing_on(self._config, self._data.data, self._sim.stepper.batches.took_parts)
         return [name for name in bearing if name not in self._corrections]
 
     def _note_earlier_files(self, earlier: Log) -> None:
@@ -155,7 +156,7 @@ def _label_counts(sim: Simulation) -> dict[str, list[int]]:
     data, table = sim.dispatcher.data, dict[str, list[int]](worker=[], label=[], examples=[])
     if data.classes and data.train.labels.ndim == 1:
         for worker in range(min(sim.settings.workers, _MOST_LABEL_ROWS)):
-            counts = np.bincount(data.train.labels[sim.shards[worker]])
+            counts = np.bincount(data.train.labels[sim.stepper.batches.shards[worker]])
             labels = np.flatnonzero(counts)
             table["worker"] += [worker] * len(labels)
             table["label"] += labels.tolist()

@@ -77,7 +77,7 @@ def execute(
 
     def set_up() -> None:
         made.append(job.prepare(config, transport, data))
-        job.check_processes(made[0], transport.size)
+        made[0].stepper.check_processes(transport.size)
         here = min(started.local_size, transport.size) if started else 1
         estimate.needs(config, made[0], out, transport.size, here).check()
 
@@ -137,7 +137,7 @@ def _train(
     transport: Transport,
     watchdog: Watchdog | None,
 ) -> None:
-    Training(config, job.join(sim, transport), out, progress, watchdog).run()
+    Training(config, job.join(config, sim, transport), out, progress, watchdog).run()
 
 
 def _is_finished(config: Config, out: Path, progress: Progress) -> bool:

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradwire.comm.ledger import Ledger
+from gradwire.comm.ledger import Ledger, merge
 from gradwire.comm.transport import Transport
 from gradwire.errors import Diverged
 from gradwire.storage.worker_state import WorkerState
 from gradwire.timer import Timer
+from gradwire.timing.record import Collective
 
 T = TypeVar("T")
 
@@ -26,8 +27,6 @@ class Host:
         self.server_state: dict[str, dict[str, Any]] = {}  # by scope
         self.ledger = Ledger(timer)
         self.round = 0
-        self.extra_stretches = 0  # of batches, that the rounds so far have taken beyond one each
-        self.took_parts = False  # whether some round has done other than take its stretch whole, in one call
         self.worker: int | None = None  # the one that is running
         self.stateful = False  # whether some plugin keeps state on the workers
         self.native = False  # whether to sum with the library's all-reduce
@@ -42,6 +41,26 @@ class Host:
         self.ledger.open()
         if not self.stateful:
             self.homes = {}
+
+    def end_round(self) -> tuple[list[Collective], dict[str, float]]:
+        """The round's collectives and the values logged in it, from all the processes. Every process calls this."""
+        return merge(self.meet("the round's end", self.ledger.close()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What every process has alike between rounds. The workers' state is in `worker_state`."""
+        return {"round": self.round, "stateful": self.stateful, "state": self.server_state}
+
+    def load_state_dict(self, state: Mapping[str, Any], homes: dict[int, int]) -> None:
+        """Take back what `state_dict` gave. `homes` has the process of each worker whose state is restored."""
+        self.round, self.stateful, self.server_state = state["round"], state["stateful"], state["state"]
+        self.homes = homes
+
+    def forget_plugin_state(self) -> None:
+        """Drop all that plugins keep on the server and on the workers. A plugin's scope is empty or starts with "/"."""
+        self.server_state = {
+            scope: kept for scope, kept in self.server_state.items() if scope[:1] not in ("", "/")
+        }
+        self.worker_state = self.worker_state.emptied()
 
     def place(self, costs: Mapping[int, int]) -> list[int]:
         """Give each worker that has no process the least busy one, and return those that are here."""

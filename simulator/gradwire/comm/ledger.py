@@ -36,7 +36,10 @@ class Ledger:
 
     @contextmanager
     def working(self, worker: int, metered: bool) -> Iterator[None]:
-        """Charge a block to a worker. What is not training is encoding, unless it is not metered."""
+        """Charge the time of a block to a worker.
+
+        The time in the timers of a batch counts as training. If the block is `metered`, the rest counts as encoding.
+        """
         seconds = self._timer.seconds
         before = [seconds[label] for label in _BATCH_LABELS]
         unreal_before = seconds["batch.evaluate"] + seconds["simulate"]  # a real worker does neither
@@ -53,7 +56,7 @@ class Ledger:
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
-        """Keep a block off the server's clock."""
+        """Mark a block as work that only the simulation does, so that the server is not charged for it."""
         start, before = now(), self.simulating_seconds
         try:
             yield

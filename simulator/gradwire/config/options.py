@@ -168,8 +168,13 @@ def parts(options: Options, key: str = "") -> Iterator[tuple[str, Options]]:
     """These options and all within them, with their dotted keys. A feedback rule shares its inner rule's."""
     yield key, options
     for name in option_types(type(options)):
-        if isinstance(inner := getattr(options, name), Options):
-            yield from parts(inner, key if name == "inner" else f"{key}.{name}".lstrip("."))
+        value, own = getattr(options, name), key if name == "inner" else f"{key}.{name}".lstrip(".")
+        listed = (
+            {f"{own}.{n}": item for n, item in enumerate(value)} if isinstance(value, tuple) else {own: value}
+        )
+        for place, item in listed.items():
+            if isinstance(item, Options):
+                yield from parts(item, place)
 
 
 class FileText(str):

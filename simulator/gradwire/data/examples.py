@@ -102,6 +102,10 @@ class Data:
         validation = None if self.validation is None else change(self.validation)
         return replace(self, train=change(self.train), test=change(self.test), validation=validation)
 
+    def held_out(self) -> dict[str, Examples]:
+        """The splits that are evaluated, by the prefix of their columns in the log."""
+        return {"": self.test} | ({} if self.validation is None else {"validation_": self.validation})
+
     def digest(self) -> str:
         """Of everything in the data, and not of where it is stored."""
         return self._hashed(xxhash.xxh3_128(), lambda split: split.contents())

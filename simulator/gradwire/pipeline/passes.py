@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from gradwire.comm.transport import Distributed, Transport
 from gradwire.pipeline.cutting import Piece
-from gradwire.pipeline.settings import Schedule
+from gradwire.timing.stages import Schedule
 
 Forward = Callable[[int, tuple[Tensor, ...]], tuple[Tensor, ...]]  # (micro-batch, received) -> sent
 Phase = Callable[[str], Any]  # "forward" or "backward" -> a context in which that is computed

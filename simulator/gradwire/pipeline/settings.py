@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from annotated_types import Le
 
 from gradwire.config.options import Count, Options
 from gradwire.config.units import Size
 from gradwire.errors import ConfigError
-
-if TYPE_CHECKING:
-    from gradwire.models import Model
-    from gradwire.rounds.settings import Settings
-
-Schedule = Literal["1f1b", "gpipe"]
+from gradwire.models import Model
+from gradwire.settings.settings import Settings
+from gradwire.timing.stages import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +43,7 @@ class Pipeline(Options):
         if self.cuts is not None and self.stages not in (None, len(self.cuts) + 1):
             raise ConfigError(f"is {self.stages}, but the cuts make {len(self.cuts) + 1}.", "stages")
 
-    def check_with(self, settings: "Settings", model: "Model") -> None:
+    def check_with(self, settings: Settings, model: Model) -> None:
         """Raise `ConfigError` for what needs the whole model in one place."""
         if self.microbatches and self.microbatches > settings.batch_size:
             problem = f"is {self.microbatches}, but batch_size is only {settings.batch_size}."
@@ -64,6 +61,8 @@ class Pipeline(Options):
             (model.unfreeze_after, "model.unfreeze_after. Start a second run from the first one's weights"),
             (settings.eval_clients, "eval_clients"),
             (timed, "a deadline or over_selection"),
+            (settings.device.lower() == "xla", 'device = "xla": it runs on the CPU and on CUDA only'),
+            (settings.workers_at_once > 1, "workers_at_once"),
             (settings.network.overlap, "network.overlap"),
         ):
             if refused:

@@ -19,6 +19,7 @@ from gradwire.pipeline.graph import Work
 from gradwire.pipeline.profiling import META, profile
 from gradwire.pipeline.tracing import Traced, trace
 from gradwire.randomness import keyed_torch
+from gradwire.task.backend import is_lone_example
 from gradwire.task.dispatcher import Precision
 from gradwire.timing.profile import ModelProfile
 
@@ -185,7 +186,7 @@ class Split:
                 try:
                     self._cutters[examples, training] = Cutter(trace(self.skeleton, inputs), self.names)
                 except ConfigError as error:
-                    if "more than 1 value per channel" in error.problem:
+                    if is_lone_example(error):
                         raise ConfigError(_LONE_EXAMPLE, "model") from None
                     raise
         return self._cutters[examples, training]

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradwire.comm.ledger import Account, merge
 from gradwire.storage.table import Rows
 from gradwire.timing import record
-from gradwire.timing.clock import Clock
+from gradwire.timing.network import Topology
 
 
 @dataclass
-class Course:
-    """What the simulation notes as a round goes on."""
+class RoundNotes:
+    """What the server notes as a round goes on."""
 
     invited: set[int] = field(default_factory=set)
     cohort: set[int] = field(default_factory=set)  # those that reported
@@ -24,38 +23,27 @@ class Course:
     decided_seconds: float | None = None
 
 
-def round_rows(
-    number: int, accounts: list[Account], course: Course, in_step: bool, layerwise: bool, clock: Clock
-) -> Rows:
-    """The rows of the tables `train`, `collectives` and `messages`. The caller adds the round's `seconds`."""
-    collectives, logged = merge(accounts)
-    round = record.Round(
-        number,
-        collectives,
-        in_step,
-        course.aggregate_seconds,
-        course.update_seconds,
-        course.decided_seconds,
-        layerwise,
-    )
-    handed = record.handed([collective.kind for collective in collectives], in_step, clock.network.topology)
+def round_rows(round: record.Round, notes: RoundNotes, logged: dict[str, float], topology: Topology) -> Rows:
+    """The rows of the tables `train`, `collectives` and `messages`. The caller fills in the round's times."""
+    collectives = round.collectives
+    handed = record.handed([collective.kind for collective in collectives], round.in_step, topology)
     messages = [(m, hand) for c, hand in zip(collectives, handed, strict=True) for m in c.messages.values()]
     row = {
-        "round": number,
+        "round": round.number,
         "bytes_up": sum(message.bytes_up for message, _ in messages),
         "bytes_down": sum(message.bytes_down for message, hand in messages if hand),
         "seconds": math.nan,
-        "modelled_seconds": clock.seconds(round),
+        "modelled_seconds": math.nan,
         "examples": sum(message.work.examples for message, _ in messages),
-        "cohort": len(course.cohort),
-        "skipped": int(course.skipped),
-        "in_step": int(in_step),
-        "layerwise": int(layerwise),
-        "aggregate_seconds": course.aggregate_seconds,
-        "update_seconds": course.update_seconds,
-        "decided_seconds": math.nan if course.decided_seconds is None else course.decided_seconds,
+        "cohort": len(notes.cohort),
+        "skipped": int(notes.skipped),
+        "in_step": int(round.in_step),
+        "layerwise": int(round.layerwise),
+        "aggregate_seconds": notes.aggregate_seconds,
+        "update_seconds": notes.update_seconds,
+        "decided_seconds": math.nan if notes.decided_seconds is None else notes.decided_seconds,
     }
     if taken := sorted(row.keys() & logged.keys()):
         raise ValueError(f'the column "{taken[0]}" is the engine\'s own: log the value under another name')
     train = {name: [value] for name, value in (row | {"lr": math.nan} | logged).items()}
-    return {"train": train, **record.tables(number, collectives)}
+    return {"train": train, **record.tables(round.number, collectives)}

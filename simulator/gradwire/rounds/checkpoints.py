@@ -12,16 +12,13 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradwire.comm import wire
 from gradwire.errors import StorageError, TransportError
+from gradwire.rounds.server import Server
 from gradwire.storage import blobs, files, journal
 from gradwire.storage.worker_state import Key
-
-if TYPE_CHECKING:
-    from gradwire.comm.transport import Transport
-    from gradwire.simulation import Simulation
 
 GENERATIONS = 2
 
@@ -31,17 +28,18 @@ class _Damaged(StorageError):
 
 
 class Checkpoints:
-    """Every process of `world` makes the same calls, and all must see the same folder.
+    """Every process makes the same calls, and all must see the same folder."""
 
-    If `sim` is a pipeline's `stage`, its own transport joins only that stage's processes.
-    """
-
-    def __init__(
-        self, folder: Path, sim: "Simulation", world: "Transport | None" = None, stage: int | None = None
-    ) -> None:
-        self._folder, self._sim, self._host, self._stage = folder, sim, sim.host, stage
-        self._transport, self._peers = world or sim.host.transport, sim.host.transport
-        self._prefix = "" if stage is None else f"stage-{stage}."
+    def __init__(self, folder: Path, server: Server) -> None:
+        self._folder, self._server, self._host, self._stage = (
+            folder,
+            server,
+            server.host,
+            server.stepper.stage,
+        )
+        # All the run's processes, and those that hold the same stage of the model as this one.
+        self._transport, self._peers = server.stepper.world, server.host.transport
+        self._prefix = "" if self._stage is None else f"stage-{self._stage}."
 
     def save(self, notes: dict[str, Any]) -> None:
         """Store the simulation as it is between rounds, with rank 0's `notes`, which JSON must be able to hold."""
@@ -51,7 +49,7 @@ class Checkpoints:
             parts = self._transport.agree("writing a checkpoint", lambda: self._write_part(partial))
             if len(sums_of := {weights for weights, _ in parts}) > len({stage for stage, _ in sums_of}):
                 raise TransportError(
-                    f"the processes hold different weights after round {self._sim.round}. Their PyTorch builds "
+                    f"the processes hold different weights after round {self._host.round}. Their PyTorch builds "
                     "or processors differ, or a plugin draws random numbers that are not from `rng`."
                 )
             sums = {name: crc for _, part in parts for name, crc in part.items()}
@@ -89,7 +87,7 @@ class Checkpoints:
             partial.mkdir(parents=True)
 
     def _write_part(self, partial: Path) -> tuple[tuple[int | None, int], dict[str, int]]:
-        sim, host, rank, prefix = self._sim, self._host, self._peers.rank, self._prefix
+        host, rank, prefix = self._host, self._peers.rank, self._prefix
         index, path = [], partial / f"{prefix}workers-{rank}.bin"
         with files.writing(path), path.open("wb") as file:
             for (name, worker), data in host.worker_state.dump():
@@ -100,20 +98,17 @@ class Checkpoints:
             os.fsync(file.fileno())
         written = {f"{prefix}workers-{rank}.json": json.dumps(index).encode()}
         if rank == 0:
-            server: dict[str, Any] = {"round": sim.round, "in_step": sim.in_step, "stateful": host.stateful}
-            server |= {"model": sim.model.state_dict(), "state": host.server_state}
-            server |= {"extra_stretches": host.extra_stretches}
-            written[f"{prefix}server.pt"] = blobs.dump(server, "the server's state")
+            written[f"{prefix}server.pt"] = blobs.dump(self._server.state_dict(), "the server's state")
         for name, data in written.items():
             files.replace(partial / name, data)
-        weights = zlib.crc32(wire.as_bytes(sim.model.weights).cpu().numpy().data)
+        weights = zlib.crc32(wire.as_bytes(self._server.model.weights).cpu().numpy().data)
         return (self._stage, weights), {name: zlib.crc32(data) for name, data in written.items()}
 
     def _commit(self, partial: Path, sums: dict[str, int], notes: dict[str, Any]) -> None:
         manifest = {"format_version": files.FORMAT_VERSION, "checksums": sums, "notes": notes}
         files.replace(partial / "manifest.log", journal.encode(manifest))
         with files.writing(self._folder):
-            partial.rename(self._folder / f"round-{self._sim.round:06d}")
+            partial.rename(self._folder / f"round-{self._host.round:06d}")
         files.sync_folder(self._folder)
         for old in generations(self._folder)[GENERATIONS:]:
             self._remove(old)
@@ -136,16 +131,13 @@ class Checkpoints:
             raise StorageError(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
 
     def _restore(self, folder: Path) -> dict[str, Any]:
-        sim, host, manifest = self._sim, self._host, _manifest(folder)
-        server = blobs.load(_checked(folder / f"{self._prefix}server.pt", manifest["checksums"]), host.device)
+        host, manifest, homes = self._host, _manifest(folder), dict[int, int]()
+        state = blobs.load(_checked(folder / f"{self._prefix}server.pt", manifest["checksums"]), host.device)
         try:
-            sim.dispatcher.load_state_dict(server["model"])
+            self._server.load_state_dict(state, homes)
         except RuntimeError as error:
             raise StorageError(f"the model no longer fits {folder}: {' '.join(str(error).split())}") from None
-        host.round, host.server_state, sim.in_step = server["round"], server["state"], server["in_step"]
-        host.stateful, host.homes = server["stateful"], {}
-        host.extra_stretches = server.get("extra_stretches", 0)
-        for key, data in self._own_state(folder, manifest["checksums"], host.homes):
+        for key, data in self._own_state(folder, manifest["checksums"], homes):
             host.worker_state.restore(key, data)
         return dict(manifest["notes"])
 

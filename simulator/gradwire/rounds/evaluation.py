@@ -6,17 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from gradwire.comm.group import Group
-from gradwire.comm.host import Host
-from gradwire.data import Data, Shards
+from gradwire.data import Data
 from gradwire.data.examples import Array, Examples
 from gradwire.errors import ConfigError
 from gradwire.models.personal import personal_names
 from gradwire.randomness import numpy_rng
-from gradwire.rounds.settings import Settings
 from gradwire.storage.table import Rows
-from gradwire.task.dispatcher import Dispatcher
-from gradwire.transfer import best
-from gradwire.workers.trainer import Trainer
+from gradwire.task.metrics import ACCURACY
+from gradwire.workers.stepper import Stepper
 
 Scores = dict[int, dict[str, float]]  # worker -> its loss and metrics, and its number of examples
 
@@ -24,22 +21,18 @@ Scores = dict[int, dict[str, float]]  # worker -> its loss and metrics, and its 
 class Evaluator:
     """With personal tensors there is no one model, so each example is scored by the model of its worker."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host, trainer: Trainer
-    ) -> None:
-        self._dispatcher, self._shards, self._settings = dispatcher, shards, settings
-        self._host, self._trainer = host, trainer
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._dispatcher, self._host = stepper, stepper.dispatcher, stepper.host
+        self._shards, self._settings = shards, settings = stepper.batches.shards, stepper.settings
         self._by_client = settings.eval_clients or bool(settings.personal)
         if self._by_client and shards.total() > 10**8:
             raise ConfigError("is limited to workers that hold 100 million examples in all.", "eval_clients")
 
     def rows(self) -> Rows:
-        """The rows of the tables `eval`, `clients` and `best`."""
+        """The rows of the tables `eval` and `clients`."""
         rows: Rows = {}
         row: dict[str, float] = {"round": self._host.round}
-        for prefix, examples in (("", self._data.test), ("validation_", self._data.validation)):
-            if examples is None:
-                continue
+        for prefix, examples in self._data.held_out().items():
             scores = self._scores(examples, self._owners[prefix]) if self._by_client else {}
             overall = _pooled(scores) if self._settings.personal else self._dispatcher.evaluate(examples)
             row |= {prefix + name: value for name, value in (overall | {"examples": len(examples)}).items()}
@@ -52,11 +45,8 @@ class Evaluator:
                     "worker": list(scores),
                     **columns,
                 }
-                row |= _spread(columns["top1_accuracy"]) if "top1_accuracy" in columns else {}
-        rows = {"eval": {name: [value] for name, value in row.items()}, **rows}
-        if self._settings.keep_best:
-            rows |= best.consider(self._host.server_state, rows["eval"], self._dispatcher)
-        return rows
+                row |= _spread(columns[ACCURACY.name]) if ACCURACY.name in columns else {}
+        return {"eval": {name: [value] for name, value in row.items()}, **rows}
 
     def personal_state(self) -> dict[int, dict[str, Tensor]]:
         """The tensors of each worker that has trained its own."""
@@ -69,7 +59,7 @@ class Evaluator:
         initial = in_model()
 
         def own(worker: int) -> dict[str, Tensor]:
-            with self._trainer.personalised(worker):
+            with self._stepper.lender.personalised(worker):
                 tensors = in_model()
             return {} if all(tensors[name].equal(initial[name]) for name in initial) else tensors
 
@@ -93,7 +83,7 @@ class Evaluator:
 
         def score(worker: int) -> dict[str, float]:
             batches = np.array_split(held[worker], -(-len(held[worker]) // self._dispatcher.test_batch))
-            with self._trainer.personalised(worker):
+            with self._stepper.lender.personalised(worker):
                 parts = self._dispatcher.score(examples, batches)
             return _pooled({n: part | {"examples": len(batches[n])} for n, part in enumerate(parts)})
 
@@ -109,9 +99,7 @@ class Evaluator:
         indices = np.concatenate([shards[worker] for worker in range(len(shards))])
         holders = np.repeat(np.arange(len(shards)), [shards.size(worker) for worker in range(len(shards))])
         owners = {
-            prefix: self._deal(examples, indices, holders)
-            for prefix, examples in (("", data.test), ("validation_", data.validation))
-            if examples is not None
+            prefix: self._deal(examples, indices, holders) for prefix, examples in data.held_out().items()
         }
         if data.clients is not None and data.test_clients is not None:
             clients, natural = np.unique(data.clients, return_inverse=True)

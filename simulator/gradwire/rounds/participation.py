@@ -1,45 +1,10 @@
 """Who is invited to a round, and who reports in time. Measured time decides none of it."""
 
-import fractions
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import NamedTuple
 
-from annotated_types import Ge
-
-from gradwire.config.options import BelowOne, Options
-from gradwire.config.units import Seconds
-from gradwire.errors import ConfigError
 from gradwire.randomness import numpy_rng
-
-if TYPE_CHECKING:
-    from gradwire.rounds.settings import Settings
-
-
-@dataclass(frozen=True)
-class Participation(Options):
-    """The `[participation]` table."""
-
-    dropout: BelowOne = 0.0  # the chance that an invited worker never reports
-    over_selection: Annotated[float, Ge(1)] = 1.0  # invite this many times the cohort, and take the fastest
-    deadline: Seconds | None = None  # later reports are left out
-
-    def invitations(self, cohort: int) -> int:
-        """How many workers are invited to fill a cohort."""
-        return math.ceil(fractions.Fraction(str(self.over_selection)) * cohort)
-
-    def check_with(self, settings: "Settings") -> None:
-        """Raise `ConfigError` if this does not fit the other settings."""
-        if self.deadline is not None and not self.deadline:
-            raise ConfigError('is 0, which no worker can meet. For no deadline, write "none".', "deadline")
-        if self.over_selection > 1 and settings.sampling == "poisson":
-            raise ConfigError(
-                'fills a cohort of fixed size, so it needs sampling = "uniform".', "over_selection"
-            )
-        if (invited := self.invitations(settings.cohort_size)) > settings.workers:
-            problem = f"invites {invited} workers, but there are {settings.workers}. Set a smaller cohort."
-            raise ConfigError(problem, "over_selection")
+from gradwire.settings.settings import Settings
 
 
 class Turnout(NamedTuple):
@@ -50,7 +15,7 @@ class Turnout(NamedTuple):
     seconds: float | None
 
 
-def turnout(settings: "Settings", round: int, planned_seconds: Callable[[int], float]) -> Turnout:
+def turnout(settings: Settings, round: int, planned_seconds: Callable[[int], float]) -> Turnout:
     """Draw a round's workers, in a time that does not grow with the population."""
     rules, workers, wanted = settings.participation, settings.workers, settings.cohort_size
     if settings.everyone_takes_part:

@@ -9,8 +9,8 @@ from gradwire.comm.collectives import SkipRound
 from gradwire.comm.group import Group
 from gradwire.layout import Layout
 from gradwire.randomness import torch_rng
-from gradwire.rounds.settings import Settings
-from gradwire.testing.rig import Rig
+from gradwire.rounds.aggregation import Aggregation
+from gradwire.settings.settings import Settings
 from gradwire.timing.record import handed
 
 _TRIAL_WORKERS = 8
@@ -28,14 +28,14 @@ def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool =
 
     Workers that are `in_step` are handed the aggregator's results, and others a server's model.
     """
-    layout, rig = replace(layout, device="cpu"), Rig(settings.seed)
+    layout, trial = replace(layout, device="cpu"), Aggregation(settings.seed)
     vector = torch.randn(layout.size, generator=torch_rng("probe")) / layout.size**0.5
     workers, messages = min(settings.cohort_size, _TRIAL_WORKERS), [("model", Traffic(vector.nbytes, 0))]
     try:
-        rig.aggregate(settings.aggregator, [vector] * workers, layout=layout)
+        trial.aggregate(settings.aggregator, [vector] * workers, layout=layout)
     except SkipRound:  # the rule needs more workers than the trial has
         messages.append(("all_gather", Traffic((settings.cohort_size - 1) * vector.nbytes, vector.nbytes)))
-    for collective in rig.collectives:
+    for collective in trial.collectives:
         down, up = (
             sum(getattr(message, key) for message in collective.messages.values()) // workers
             for key in Traffic._fields
@@ -43,7 +43,7 @@ def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool =
         down = (settings.cohort_size - 1) * up if collective.kind == "all_gather" else down
         messages.append((collective.kind, Traffic(down, up)))
     if settings.downlink:
-        nbytes = settings.downlink.compress(Group(rig.host, {}), vector, layout)[1]
+        nbytes = settings.downlink.compress(Group(trial.host, {}), vector, layout)[1]
         messages.append(("downlink", Traffic(nbytes, 0)))
 
     hands = handed([kind for kind, _ in messages], in_step, settings.network.topology)

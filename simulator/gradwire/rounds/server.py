@@ -1,52 +1,150 @@
-"""The server's part in a round: sending the model down, and aggregating what comes back."""
+"""The server's part in training: running a round, sending the model down, and aggregating what comes back."""
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from gradwire.comm.collectives import PerWorker
+from gradwire.comm import wire
+from gradwire.comm.collectives import PerWorker, SkipRound
 from gradwire.comm.group import Group
-from gradwire.comm.host import Host
+from gradwire.config.options import parts
+from gradwire.data.examples import spread
+from gradwire.errors import ConfigError, Diverged
+from gradwire.launcher import warn
 from gradwire.layout import Layout
-from gradwire.rounds.accounting import Course
+from gradwire.randomness import borrowed_globals
+from gradwire.rounds.accounting import RoundNotes, round_rows
 from gradwire.rounds.diagnostics import diagnose
-from gradwire.rounds.settings import Settings
+from gradwire.rounds.probe import Traffic, probe
+from gradwire.settings.settings import DEFAULT_ROUNDS
+from gradwire.storage.table import Rows
 from gradwire.task.flat import FlatModel
 from gradwire.timer import now
-from gradwire.timing.record import Kind
+from gradwire.timing import record
+from gradwire.timing.clock import Clock
+from gradwire.workers.lending import is_finite
+from gradwire.workers.stepper import Stepper
 
 T = TypeVar("T")
 
 
 class Server:
-    """Every process holds one. `group` has no workers, only the server's state, streams and log."""
+    """Every process holds one, and repeats its work."""
 
-    def __init__(self, host: Host, settings: Settings) -> None:
-        self._host, self._settings = host, settings
-        self.group, self.course = Group(host, {}), Course()
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.host, self.settings = stepper, stepper.host, stepper.settings
+        settings, batches = self.settings, stepper.batches
+        self.group = Group(self.host, {})  # it has no workers, only the server's state, streams and log
+        self.notes = RoundNotes()
+        self.in_step = settings.everyone_takes_part  # whether no worker has missed a round
+        self.stopped = False  # whether a hook has ended the run
+        self.total_examples = batches.shards.total()
+        counts = [batches.in_epoch(int(worker)) for worker in spread(settings.workers, 10_000)]
+        self.rounds_per_epoch = settings.algorithm.rounds_per_epoch(-(-sum(counts) // len(counts)), settings)
+        self.horizon = settings.rounds or (
+            self.rounds_in(settings.epochs) if settings.epochs else DEFAULT_ROUNDS
+        )
+        self.rounds = self.horizon  # a hook may make the run several horizons long
+        self._look_at_model()
+        self.profile = stepper.profile()
+        for key, part in parts(settings):
+            if isinstance(warmup := getattr(part, "warmup", None), int) and warmup > self.horizon:
+                span = "a generation" if settings.evolution else "the run"
+                warn(
+                    f"{key}.warmup: lasts {warmup:,} rounds, and {span} only {self.horizon:,}, so it never ends."
+                )
 
-    def invite(self, workers: list[int], model: FlatModel) -> None:
+    @property
+    def model(self) -> FlatModel:
+        """The shared model."""
+        return self.stepper.dispatcher.flat
+
+    @cached_property
+    def clock(self) -> Clock:
+        """The modelled clock. It is made on first use, since a hook may change `profile` before that."""
+        settings = self.settings
+        return Clock(settings.network, settings.compute, settings.workers, settings.seed, self.profile)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """The bytes that one worker receives and sends in a round, from a trial on a random vector."""
+        return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
+
+    def rounds_in(self, epochs: float) -> int:
+        """The rounds that so many epochs take."""
+        return max(math.ceil(round(epochs * self.rounds_per_epoch, 6)), 1)
+
+    def trainable_changed(self) -> None:
+        """Between rounds, lay the model out anew after some of it has been frozen or unfrozen."""
+        self.stepper.dispatcher.flatten()
+        self.stepper.trainable_changed()
+        self._look_at_model()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What every process has alike between rounds."""
+        own = {"model": self.model.state_dict(), "in_step": self.in_step, "stopped": self.stopped}
+        return own | self.host.state_dict() | self.stepper.batches.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], homes: dict[int, int]) -> None:
+        """Take back what `state_dict` gave. `homes` has the process of each worker whose state is restored."""
+        self.stepper.dispatcher.load_state_dict(state["model"])
+        self.in_step, self.stopped = state["in_step"], state.get("stopped", False)
+        self.host.load_state_dict(state, homes)
+        self.stepper.batches.load_state_dict(state)
+
+    def play_round(self, algorithm: Callable[[], None]) -> tuple[Rows, record.Round]:
+        """Open the next round, call the algorithm, and give the round's rows and its record for the clock."""
+        host, lender = self.host, self.stepper.lender
+        host.begin_round()
+        lender.begin_round()
+        self.stepper.batches.begin_round()
+        self.notes = notes = RoundNotes()
+        with borrowed_globals():
+            begun = now()
+            try:
+                algorithm()
+            except SkipRound:
+                notes.skipped = True
+            notes.update_seconds = now() - begun - host.ledger.simulating_seconds
+        host.timer.add("update", notes.update_seconds)
+        if not notes.skipped:
+            lender.average_buffers()
+        collectives, logged = host.end_round()
+        statistics = self.model.buffers.read()[0].where(self._finite_buffers, 0.0)
+        if not (is_finite(self.model.weights) and is_finite(statistics)):
+            raise Diverged(host.round, None)
+        seconds = notes.aggregate_seconds, notes.update_seconds, notes.decided_seconds
+        round = record.Round(
+            host.round, collectives, self.in_step, *seconds, self.settings.aggregator.layerwise
+        )
+        return round_rows(round, notes, logged, self.settings.network.topology), round
+
+    def invite(self, workers: list[int]) -> None:
         """Send the model to the workers that have not had it in this round."""
-        course, downlink = self.course, self._settings.downlink
-        new = [worker for worker in workers if worker not in course.invited]
-        course.invited.update(new)
-        if not new or self._settings.algorithm.decentralised:
+        model = self.model
+        notes, downlink = self.notes, self.settings.downlink
+        new = [worker for worker in workers if worker not in notes.invited]
+        notes.invited.update(new)
+        if not new or self.settings.algorithm.decentralised:
             return
-        with self._host.ledger.simulating():
+        with self.host.ledger.simulating():
             if downlink and downlink.of == "model":
-                course.received = self._send_down(model.weights, model.layout, new)
+                notes.received = self._send_down(model.weights, model.layout, new)
             else:
                 self.announce("model", "", new, model.weights.nbytes)
 
-    def aggregate(self, group: Group, update: PerWorker[Tensor], layout: Layout) -> Tensor:
+    def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
         """The aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
-        settings, aggregator, downlink = self._settings, self._settings.aggregator, self._settings.downlink
+        group, layout = self.stepper.own_part(group), self.model.layout
+        settings, aggregator, downlink = self.settings, self.settings.aggregator, self.settings.downlink
 
         def aggregate(sent: PerWorker[Tensor]) -> Tensor:
             return self._charged(lambda: aggregator.aggregate(group.scope("aggregator"), sent, layout))
 
-        with self._host.ledger.simulating():
+        with self.host.ledger.simulating():
             if settings.attack:
                 update = settings.attack.corrupt(group.scope("attack"), update)
             diagnosed = settings.diagnostics and group.ids
@@ -60,12 +158,23 @@ class Server:
                 return self._send_down(result, layout, group.ids)
             return result
 
-    def announce(self, kind: Kind, label: str, workers: Iterable[int], nbytes: int) -> None:
+    def announce(self, kind: record.Kind, label: str, workers: Iterable[int], nbytes: int) -> None:
         """Count a message as sent to each of these workers, once for all the processes."""
-        self._host.ledger.announce(kind, label, () if self._host.transport.rank else workers, nbytes)
+        self.host.ledger.announce(kind, label, () if self.host.transport.rank else workers, nbytes)
+
+    def _look_at_model(self) -> None:
+        if self.settings.private and self.model.buffers:
+            raise ConfigError(
+                "has BatchNorm statistics or other buffers, which are averaged without noise and would void the "
+                'privacy guarantee. Use norm = "group" (in a head, "layer"), or keep them on the workers: '
+                'personal = "norm".',
+                "model",
+            )
+        self._finite_buffers = self.model.buffers.read()[0].isfinite()  # an attention mask starts infinite
+        vars(self).pop("traffic", None)
 
     def _send_down(self, vector: Tensor, layout: Layout, workers: Iterable[int]) -> Tensor:
-        downlink, scope = self._settings.downlink, self.group.scope("downlink")
+        downlink, scope = self.settings.downlink, self.group.scope("downlink")
         assert downlink
         received, nbytes = self._charged(lambda: downlink.compress(scope, vector, layout))
         self.announce("downlink", "", workers, nbytes)
@@ -73,9 +182,9 @@ class Server:
 
     def _charged(self, work: Callable[[], T]) -> T:
         """Charge a call to the server's aggregation, less the time that it spends simulating workers."""
-        start = now() - self._host.ledger.simulating_seconds
+        start = now() - self.host.ledger.simulating_seconds
         result = work()
-        seconds = now() - self._host.ledger.simulating_seconds - start
-        self.course.aggregate_seconds += seconds
-        self._host.timer.add("aggregate", seconds)
+        seconds = now() - self.host.ledger.simulating_seconds - start
+        self.notes.aggregate_seconds += seconds
+        self.host.timer.add("aggregate", seconds)
         return result

@@ -27,6 +27,10 @@ class WorkerState:
         self._file_bytes = 0
         self.held_bytes = 0
 
+    def emptied(self) -> "WorkerState":
+        """A store like this one, with nothing in it."""
+        return WorkerState(self._device, self._budget_bytes, self.folder)
+
     def get(self, key: Key, init: Callable[[], Any]) -> Any:
         """The value, which the caller may change in place until the next `settle`."""
         if key in self._held:

@@ -84,6 +84,11 @@ class FlatModel(Vectors):
                     places[f"{prefix}.{name}".lstrip(".") in personal].append((owner, name))
         self.buffers, self.personal_buffers = (Buffers(part, device) for part in places)
 
+    def expose_gradients(self) -> None:
+        """Make each parameter's `.grad` its view of the gradient's vector."""
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            parameter.grad = gradient
+
     def read_personal(self) -> list[Tensor]:
         """A copy of what stays on a worker: its weights, statistics and counters."""
         return [self.personal_weights.clone(), *self.personal_buffers.read()]

@@ -15,7 +15,7 @@ def moving_buffers(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def call_with(module: nn.Module, state: dict[str, Tensor], inputs: Tensor) -> Any:
+def call_with(module: nn.Module, state: dict[str, Tensor], /, *arguments: Any, **options: Any) -> Any:
     """The outputs with other parameters and buffers. `state` gets any buffer that a layer replaces.
 
     Left to tie weights by itself, `functional_call` swaps a layer that is listed twice two times, and so
@@ -28,6 +28,6 @@ def call_with(module: nn.Module, state: dict[str, Tensor], inputs: Tensor) -> An
         for key, tensor in (owner._parameters | owner._buffers).items()
         if names.get(id(tensor)) in state
     }
-    outputs = functional_call(module, places, (inputs,), tie_weights=False)
+    outputs = functional_call(module, places, arguments, options, tie_weights=False)
     state.update({name: places[name] for name in state})
     return outputs

@@ -7,6 +7,7 @@ import numpy as np
 from gradwire.comm.transport import Transport
 from gradwire.data.examples import Batch, Examples
 from gradwire.randomness import numpy_rng
+from gradwire.task.task import Task
 from gradwire.timer import Timer
 
 
@@ -19,6 +20,7 @@ class Loader:
 
     def __init__(
         self,
+        task: Task,
         examples: Examples,
         batch_size: int,
         transport: Transport,
@@ -28,7 +30,7 @@ class Loader:
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        self._examples, self._batch_size, self._timer = examples, batch_size, timer
+        self._task, self._examples, self._batch_size, self._timer = task, examples, batch_size, timer
         self._rank, self._ranks, self._seed, self._epoch = transport.rank, transport.size, seed, epoch
 
     def __len__(self) -> int:
@@ -48,5 +50,5 @@ class Loader:
             batches += np.array_split(batches.pop(), 2) if can_halve else [order[:1]]
         for indices in batches:
             with self._timer("batch.data"):
-                batch = self._examples.batch(indices, rng)
+                batch = self._task.batch(self._examples, indices, rng)
             yield batch

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,54 +11,40 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gradwire.comm.transport import Transport
+from gradwire.devices import is_xla
 from gradwire.errors import ConfigError
+from gradwire.task.backend import Backend
 from gradwire.timer import Timer, paused
 
-if TYPE_CHECKING:
-    from gradwire.rounds.settings import Settings
-
-_KEY = "model.sync_batchnorm"
+KEY = "model.sync_batchnorm"
 _ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 
 
-def check_settings(settings: "Settings") -> None:
-    """Raise `ConfigError` unless all the workers go through each layer together."""
-    if settings.algorithm.sends != "gradients":
-        raise ConfigError(
-            'needs workers that share one model at every step, as under "sgd". With local steps, use '
-            'norm = "group" or personal = "norm".',
-            _KEY,
-        )
-    if not settings.everyone_takes_part:
-        raise ConfigError("needs every worker in every round. Leave out cohort and [participation].", _KEY)
-    if settings.private:
-        raise ConfigError(
-            'shares statistics without noise, which voids the privacy guarantee. Use norm = "group".', _KEY
-        )
+def check_device(device: torch.device | str) -> None:
+    """Raise `ConfigError` for a device on which the workers cannot meet inside the model."""
+    if is_xla(device):
+        raise ConfigError('does not work on "xla", where a step is one graph.', KEY)
 
 
-def check_layers(model: nn.Module, synchronised: bool) -> None:
-    """Raise `ConfigError` for a layer in training that would keep to its own batch, though it should not."""
-    for name, layer in model.named_modules(prefix="model"):
-        if isinstance(layer, nn.SyncBatchNorm) and layer.training:
-            raise ConfigError(
-                f"{name} is a torch.nn.SyncBatchNorm, which knows nothing of the workers. Use an ordinary "
-                f"BatchNorm layer, with {_KEY} = true.",
-                "model",
-            )
-        scripted = isinstance(layer, torch.jit.ScriptModule) and layer.training
-        if synchronised and scripted and "aten::batch_norm" in str(getattr(layer, "inlined_graph", "")):
-            raise ConfigError(f"cannot reach into {name}, which is TorchScript. Use the plain module.", _KEY)
+class SyncBatchNormBackend(Backend):
+    """Runs the forward passes of training under `sync`."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sync = SyncBatchNorm(lambda: self.transport, self.timer)
 
-def check_processes(workers: int, processes: int) -> None:
-    """Raise `ConfigError` unless each worker has a process: they wait for each other inside the model."""
-    if processes != workers:
-        raise ConfigError(
-            f"needs a process for each of the {workers} workers, not {processes} in all. Start {workers}, "
-            f"as with mpirun -n {workers}, or set workers = {processes}.",
-            _KEY,
-        )
+    def check_layers(self, model: nn.Module) -> None:
+        super().check_layers(model)
+        for name, layer in model.named_modules(prefix="model"):
+            scripted = isinstance(layer, torch.jit.ScriptModule) and layer.training
+            if scripted and "aten::batch_norm" in str(getattr(layer, "inlined_graph", "")):
+                raise ConfigError(
+                    f"cannot reach into {name}, which is TorchScript. Use the plain module.", KEY
+                )
+
+    def _training_outputs(self, network: nn.Module, inputs: Tensor) -> Any:
+        with self.sync:
+            return super()._training_outputs(network, inputs)
 
 
 class SyncBatchNorm(TorchFunctionMode):
@@ -110,7 +96,7 @@ class SyncBatchNorm(TorchFunctionMode):
             raise ConfigError(
                 "does not work under activation checkpointing, which would repeat a layer on one worker's "
                 "batch. Leave the BatchNorm layers outside it.",
-                _KEY,
+                KEY,
             )
         if not training or self._transport().size == 1:
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)

@@ -6,9 +6,9 @@ weights and a batch through one graph, which holds no learning rate or counter a
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -18,11 +18,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from gradwire import launcher
+from gradwire.data.examples import Batch
 from gradwire.errors import ConfigError
 from gradwire.layout import Layout
+from gradwire.task.backend import Backend, Report
 from gradwire.task.functional import call_with, moving_buffers
-from gradwire.task.objective import Loss
-from gradwire.timer import Timer, add_passes, now, paused
+from gradwire.timer import add_passes, now, paused
 
 
 def chips() -> int:
@@ -30,48 +32,52 @@ def chips() -> int:
     return int(import_module("torch_xla._internal.tpu").num_available_chips())
 
 
-class XLA:
-    """Runs a model that lives on the host. `place` gives this process's number on its machine, on first use."""
+class XLABackend(Backend):
+    """Runs a model that lives on the host as one graph on the XLA device."""
 
-    def __init__(self, place: Callable[[], int], timer: Timer, bfloat16: bool) -> None:
-        self._place, self._timer, self._bfloat16 = place, timer, bfloat16
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.rewrites = None
         # By name: the host's tensor, its version, and the device's copy.
         self._copies: dict[str, tuple[Tensor, int, Tensor]] = {}
         self._graphs: set[object] = set()
 
-    def outputs(self, model: nn.Module, inputs: Tensor) -> Any:
-        """What the model gives, without gradients."""
-        return self._run(model, inputs, None)[0]
+    @property
+    def device_type(self) -> str:
+        return "xla"
 
-    def step(self, model: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Any]:
-        """The loss, which can be differentiated by the parameters, and the outputs."""
+    def score(self, network: nn.Module, batch: Batch) -> Report:
+        return self.report(self._run(network, batch[0], None)[0], batch[1])
+
+    def _loss_and_outputs(self, network: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
         start = now()
-        outputs, value, *gradient = self._run(model, inputs, (targets, loss))
+        outputs, value, *gradient = self._run(network, inputs, targets)
         if not gradient:
-            self._timer.add("batch.forward", now() - start)
+            self.timer.add("batch.forward", now() - start)
             return value, outputs
-        add_passes(self._timer, now() - start)
-        trainable = _trainable(model)
+        add_passes(self.timer, now() - start)
+        trainable = _trainable(network)
         parts = Layout.of(trainable.items()).split(gradient[0])
         return _Differentiated.apply(value, parts, *trainable.values()), outputs
 
     @cached_property
     def _runtime(self) -> Any:
-        return _start(self._place())
+        started = launcher.detect()
+        return _start(started.local_rank if started else self.transport.rank)
 
-    def _run(self, model: nn.Module, inputs: Tensor, goal: tuple[Tensor, Loss] | None) -> list[Any]:
-        mode = (model.training, torch.is_grad_enabled(), goal is None)
+    def _run(self, model: nn.Module, inputs: Tensor, targets: Tensor | None) -> list[Any]:
+        mode = (model.training, torch.is_grad_enabled(), targets is None)
         graph = (id(model), tuple(_trainable(model)), inputs.shape, mode)
         with nullcontext() if graph in self._graphs else paused():
             self._graphs.add(graph)
-            found, buffers = self._record(model, inputs, goal)
+            found, buffers = self._record(model, inputs, targets)
             self._runtime.sync()
             for name, buffer in buffers.items():
                 model.get_buffer(name).copy_(buffer.cpu())
             return list(tree_map_only(Tensor, Tensor.cpu, found))
 
     def _record(
-        self, model: nn.Module, inputs: Tensor, goal: tuple[Tensor, Loss] | None
+        self, model: nn.Module, inputs: Tensor, targets: Tensor | None
     ) -> tuple[list[Any], dict[str, Tensor]]:
         """The graph's results, and the buffers that it may change. Nothing else outlives this call."""
         device, trainable = self._runtime.device(), _trainable(model)
@@ -86,11 +92,11 @@ class XLA:
             elif name not in state:
                 state[name] = self._resident(name, tensor, device)
         state |= changing
-        with torch.autocast("xla", torch.bfloat16, enabled=self._bfloat16), _UnbiasedVariance():
-            outputs = call_with(model, state, inputs.to(device))
+        with torch.autocast("xla", torch.bfloat16, enabled=self.bfloat16), _UnbiasedVariance():
+            outputs = self.task.outputs(partial(call_with, model, state), inputs.to(device))
         found = [outputs.float() if isinstance(outputs, Tensor) else outputs]
-        if goal:
-            found.append(goal[1](found[0], goal[0].to(device)))
+        if targets is not None:
+            found.append(self.task.loss(found[0], targets.to(device)))
             if torch.is_grad_enabled():
                 # Autograd has threads only for the devices that it knew of at the process's first backward pass.
                 with torch.autograd.set_multithreading_enabled(False):

@@ -9,7 +9,7 @@ import torch
 
 from gradwire.config import registry
 from gradwire.config.options import Count, convert, split_name
-from gradwire.devices import tuned
+from gradwire.devices import reproducible
 from gradwire.errors import ConfigError, suggest
 from gradwire.plugins.aggregator import Aggregator
 from gradwire.plugins.algorithm import Algorithm
@@ -44,7 +44,7 @@ def examine(plugin: Any, *, workers: int = 8, measure: bool = False) -> Report:
     else:
         aggregator_settings(plugin, workers)
         checks = VectorChecks(partial(copy.deepcopy, plugin), unequal_weights(workers), report)
-        with tuned(torch.device("cpu"), threads=1):
+        with reproducible(torch.device("cpu"), threads=1):
             if checks.run() and measure:
                 report.attempt("a million entries", checks.measure)
     if report.failures:

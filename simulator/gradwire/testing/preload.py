@@ -4,7 +4,7 @@ import contextlib
 import gc
 
 from gradwire.errors import ConfigError
-from gradwire.rounds.settings import Settings
+from gradwire.settings.settings import Settings
 from gradwire.testing import conformance  # noqa: F401
 
 with contextlib.suppress(ConfigError):  # each process then reports it

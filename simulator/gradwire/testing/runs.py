@@ -14,7 +14,7 @@ from gradwire.plugins.aggregator import Aggregator
 from gradwire.plugins.algorithm import Algorithm
 from gradwire.randomness import keyed_torch, numpy_rng
 from gradwire.rounds.checkpoints import Checkpoints
-from gradwire.rounds.settings import Settings
+from gradwire.settings.settings import Settings
 from gradwire.simulation import Simulation
 from gradwire.testing.rig import Rig
 from gradwire.testing.vectors import SMALL, gradients
@@ -76,11 +76,11 @@ class AlgorithmRun:
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint."""
-        Checkpoints(folder, self._sim).save({})
+        Checkpoints(folder, self._sim.server).save({})
 
     def load(self, folder: Path) -> None:
         """Go on from the checkpoint."""
-        Checkpoints(folder, self._sim).load(print)
+        Checkpoints(folder, self._sim.server).load(print)
 
 
 def algorithm_settings(plugin: Algorithm, workers: int) -> Settings:

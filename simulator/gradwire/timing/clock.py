@@ -1,6 +1,7 @@
 """The modelled clock: how long rounds take with given links and workers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -60,6 +61,7 @@ class Clock:
         table: WorkersFile | None = None,
     ) -> None:
         self.network, self.compute, self.model = network, compute, model
+        self._workers, self._seed = workers, seed
         self.population = Population(network, compute, workers, seed, table)
         phases = (model.at(1), model)  # while a backbone is frozen, and afterwards
         self._rates = np.array([compute.rates(each.training_flops) for each in phases])
@@ -67,6 +69,13 @@ class Clock:
             [each.forward_flops / each.training_flops if each.forward_flops else 1 / 3 for each in phases]
         )
         self._buckets = [each.buckets(network.bucket_size) for each in phases]
+
+    @cached_property
+    def as_recorded(self) -> "Clock":
+        """The clock of the same network that charges each worker's times as a record has them."""
+        return Clock(
+            self.network, Compute(speedup=self.compute.speedup), self._workers, self._seed, self.model
+        )
 
     def seconds(self, round: Round) -> float:
         """The round's modelled time."""

@@ -1,37 +1,46 @@
-"""The key `keep_best`: the model as it was at its best evaluation."""
+"""The hook for `keep_best`: the model as it was at its best evaluation."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import ClassVar
 
-from torch import nn
-
+from gradwire.errors import ConfigError
+from gradwire.plugins.common import AnySimulation
+from gradwire.plugins.hook import Hook
 from gradwire.storage.table import Rows
-from gradwire.task.dispatcher import Dispatcher
 from gradwire.task.flat import as_state_dict, on_cpu
+from gradwire.task.metrics import headline
 
-SCOPE = "best"  # of the server's state, where checkpoints find it. A plugin's scope starts with "/"
-
-
-def consider(
-    server_state: dict[str, dict[str, Any]], evaluation: Mapping[str, list[Any]], dispatcher: Dispatcher
-) -> Rows:
-    """Keep the model if this evaluation beats all before, and then give it as a row of the table `best`.
-
-    The higher top-1 accuracy wins, and then the lower loss: on the validation set, if there is one.
-    """
-    state = server_state.setdefault(SCOPE, {})
-    prefix = "validation_" if "validation_examples" in evaluation else ""
-    accuracy = evaluation.get(f"{prefix}top1_accuracy", [0.0])[0]
-    score = [float(accuracy), -float(evaluation[prefix + dispatcher.loss_name][0])]
-    if not all(map(math.isfinite, score)) or (state and score <= state["score"]):
-        return {}
-    state.update(score=score, model=dict(dispatcher.state_dict()))
-    return {"best": dict(evaluation)}
+FILE = "best.pt"
 
 
-def products(server_state: Mapping[str, Mapping[str, Any]], module: nn.Module) -> dict[str, object]:
-    """`best.pt`, if a model has been kept."""
-    if not (state := server_state.get(SCOPE)):
-        return {}
-    return {"best.pt": as_state_dict(module, on_cpu(state["model"]))}
+@dataclass(frozen=True)
+class KeepBest(Hook):
+    """The task's first metric decides, and then its loss: on the validation set, if there is one."""
+
+    state_name: ClassVar[str] = "best"
+
+    def attach(self, sim: AnySimulation) -> None:
+        if sim.settings.personal:
+            raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
+
+    def after_evaluation(self, sim: AnySimulation, rows: Rows) -> None:
+        """Keep the model if this evaluation beats all before, and log it in the table `best`."""
+        prefix = "validation_" if "validation_examples" in rows["eval"] else ""
+        row = {
+            name.removeprefix(prefix): values[0]
+            for name, values in rows["eval"].items()
+            if name.startswith(prefix)
+        }
+        *others, loss = sim.dispatcher.task.metrics
+        first = headline(others, row)
+        score = [first.sign * float(row[first.name]) if first else 0.0, -float(row[loss.name])]
+        state = sim.state_of(self)
+        if all(map(math.isfinite, score)) and not (state and score <= state["score"]):
+            state.update(score=score, model=dict(sim.dispatcher.state_dict()))
+            rows["best"] = dict(rows["eval"])
+            sim.save_now(FILE)  # so that a run that ends early leaves it too
+
+    def products(self, sim: AnySimulation) -> dict[str, object]:
+        state = sim.state_of(self)
+        return {FILE: as_state_dict(sim.model.module, on_cpu(state["model"]))} if state else {}

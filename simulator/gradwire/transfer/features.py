@@ -60,7 +60,9 @@ def _of(dispatcher: Dispatcher, head: nn.Module, examples: Examples) -> Arrays:
         with dispatcher.timer("features"):
             dispatcher.rekey("features", start)
             found = trial(
-                dispatcher, head, examples.batch(np.arange(start, min(start + size, len(examples))))[0]
+                dispatcher,
+                head,
+                dispatcher.task.batch(examples, np.arange(start, min(start + size, len(examples))))[0],
             )
             assert found
             return found.features.to("cpu", torch.float32).numpy()

@@ -11,8 +11,8 @@ from gradwire import ConfigError
 from gradwire.pipeline.pipedream import parse_pipedream
 from gradwire_algorithms.planning import bounds, parmesan
 from gradwire_algorithms.planning.cluster import Cluster
-from gradwire_algorithms.planning.schedules import timetable
 from gradwire_experiments.planning import planner
+from gradwire_experiments.planning.plans import _steps
 from gradwire_experiments.planning.profiles import read_profile
 from planning_oracle import brute_force, judge, pipedream_text, random_case
 
@@ -130,7 +130,8 @@ def test_equal_stages_have_the_bubble_of_the_papers(schedule, microbatches):
 
 
 def test_1f1b_by_hand():
-    steps = timetable("1f1b", 3, [(1, 2, 5), (1, 2, 0)])
+    stage = {"forward_seconds": 1, "backward_seconds": 2, "transfer_seconds": 0}
+    steps = _steps("1f1b", 3, [stage | {"all_reduce_seconds": seconds} for seconds in (5, 0)])
     assert [(step.kind[0], step.start) for step in steps] == [
         *[("f", 0), ("f", 1), ("b", 4), ("f", 6), ("b", 7), ("b", 10), ("a", 12)],
         *[("f", 1), ("b", 2), ("f", 4), ("b", 5), ("f", 7), ("b", 8)],

@@ -196,7 +196,7 @@ def test_a_data_set_and_a_partition_need_only_the_public_names(tmp_path):
     (file := tmp_path / "mine.py").write_text(PLUGINS)
     source = Source.build({"name": f"{file}:Five", "partition": f"{file}:ByLabel"})
     sim = Simulation("logreg", source.load(), Settings(workers=2), partition=source.partition)
-    assert [sim.shards[worker].tolist() for worker in (0, 1)] == [[0, 3], [1, 2, 4]]
+    assert [sim.stepper.batches.shards[worker].tolist() for worker in (0, 1)] == [[0, 3], [1, 2, 4]]
     assert sim.step()["train"]["examples"] == [5]
     with pytest.raises(DataError, match="5 inputs, but 4 labels"):
         Arrays(np.eye(5), np.arange(4))

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from gradwire import ConfigError, Diverged, read_log
 from gradwire.errors import TransportError
-from gradwire.pipeline.clock import replay
 from gradwire.pipeline.split import Split
+from gradwire.timing.stages import stage_ends, timetable
 from gradwire_experiments import load_config, run, run_sweep
 from gradwire_experiments.cli import app
 from gradwire_experiments.config.overrides import apply
@@ -130,7 +130,9 @@ def test_a_frozen_stage_sends_no_gradients_and_gets_none(tmp_path):
 def test_a_process_keeps_only_its_own_stage():
     sim = job.prepare(load_config(MLP), SimpleNamespace(rank=1))
     assert list(sim.dispatcher.state_dict()) == ["3.weight", "3.bias", "5.weight", "5.bias"]
-    assert {parameter.untyped_storage().nbytes() for parameter in sim.split.skeleton.parameters()} == {4}
+    assert {
+        parameter.untyped_storage().nbytes() for parameter in sim.stepper.split.skeleton.parameters()
+    } == {4}
 
 
 def test_dropout_does_not_depend_on_the_cuts(tmp_path):
@@ -244,7 +246,7 @@ def test_the_modelled_time_is_that_of_filling_and_draining(tmp_path):
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 def test_equal_stages_have_the_textbook_bubble(schedule):
-    ends = replay(schedule, [1] * 8, [(1.0, 2.0)] * 3, [(0.0, 1e-12)] * 2, 0.0)
+    ends = stage_ends(timetable(schedule, [1] * 8, [(1.0, 2.0)] * 3))
     assert ends[0] == pytest.approx(3.0 * (8 + 3 - 1))
 
 

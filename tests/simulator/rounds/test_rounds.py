@@ -80,8 +80,8 @@ def test_a_run_that_takes_several_batches_a_round_resumes_at_the_next(tmp_path):
         Simulation(network(), DATA, Settings(algorithm=Calls("gg"), device="cpu", **SMALL)) for _ in "ab"
     )
     unbroken.step()
-    Checkpoints(tmp_path, unbroken).save({})
-    Checkpoints(tmp_path, resumed).load(print)
+    Checkpoints(tmp_path, unbroken.server).save({})
+    Checkpoints(tmp_path, resumed.server).load(print)
     assert path(resumed, 2) == path(unbroken, 2)
 
 

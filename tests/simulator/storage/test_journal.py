@@ -88,7 +88,7 @@ def test_a_log_of_a_later_format_is_refused_and_left_alone(name, tmp_path):
 def test_a_checkpoint_of_a_later_format_is_not_taken_for_a_damaged_one(tmp_path):
     data = Source.build({"name": "synthetic", "examples": 8, "shape": [1, 2, 2]}).load()
     sim = Simulation(nn.Sequential(nn.Flatten(), nn.Linear(4, 10)), data, Settings(device="cpu"))
-    checkpoints = Checkpoints(tmp_path, sim)
+    checkpoints = Checkpoints(tmp_path, sim.server)
     for _ in range(2):
         sim.step()
         checkpoints.save({})

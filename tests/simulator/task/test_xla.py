@@ -12,7 +12,8 @@ from torch import nn
 
 from gradwire import ConfigError, Settings, Simulation, Timer
 from gradwire.data import Source
-from gradwire.task.xla import XLA
+from gradwire.task.task import Classification
+from gradwire.task.xla import XLABackend
 from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
@@ -48,14 +49,14 @@ def test_a_missing_torch_xla_is_named(tmp_path):
 
 
 def test_the_first_step_after_an_unfreeze_is_left_out_of_the_timers(monkeypatch):
-    pauses, xla = [], XLA(lambda: 0, Timer(), bfloat16=False)
+    pauses, xla = [], XLABackend(Classification(2), torch.device("cpu"), Timer(), None, False, False)
     xla._runtime = SimpleNamespace(device=lambda: "cpu", manual_seed=lambda _: None, sync=lambda: None)
     monkeypatch.setattr("gradwire.task.xla.paused", lambda: nullcontext(pauses.append(step)))
     monkeypatch.setattr("torch.autocast", lambda *_, **__: nullcontext())
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     for step in range(4):
         model[0].requires_grad_(step >= 2)
-        xla.step(model, torch.ones(3, 2), torch.zeros(3, 2), nn.functional.mse_loss)
+        xla.forward(model, (torch.ones(3, 2), torch.zeros(3).long()))
     assert pauses == [0, 2]
 
 

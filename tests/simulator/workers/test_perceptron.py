@@ -55,7 +55,7 @@ def test_compiled_local_steps_are_the_plain_ones(make, compiled, augment):
         Simulation(copy.deepcopy(model), data, Settings(rewrite=rewrite, **common), partition="dirichlet")
         for rewrite in (True, False)
     )
-    assert (ours.dispatcher.perceptron(7) is not None) == compiled
+    assert (getattr(ours.stepper, "perceptron", None) is not None) == compiled
     start, (row, expected) = plain.model.weights.clone(), (sim.step()["train"] for sim in (ours, plain))
     assert_near(ours.model.weights - start, plain.model.weights - start, 1e-4)
     for name in ("cross_entropy_loss", "top1_accuracy", "top5_accuracy", "examples", "bytes_up"):

@@ -82,7 +82,7 @@ def test_many_inputs_are_fetched_a_step_at_a_time_with_the_same_result(monkeypat
     settings = Settings(workers=3, batch_size=9, workers_at_once=3, algorithm="fedavg", device="cpu")
     whole, streamed = (Simulation(network(), Source.build(DATA).load(), settings) for _ in range(2))
     whole.step()
-    monkeypatch.setattr("gradwire.workers.together._MOST_ENTRIES", 3 * 25 * 72 - 1)
+    monkeypatch.setattr("gradwire.workers.batched._MOST_ENTRIES", 3 * 25 * 72 - 1)
     monkeypatch.delattr("gradwire.workers.batches.Batches.joined")
     streamed.step()
     torch.testing.assert_close(whole.model.weights, streamed.model.weights)

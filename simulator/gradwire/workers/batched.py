@@ -1,4 +1,4 @@
-"""Several workers in one batched step, on request: one small batch leaves most of a GPU idle.
+"""The stepper for `workers_at_once`: several workers in one batched step, since one small batch leaves a GPU idle.
 
 The rounding and dropout's stream depend on which workers share a step, and so on the number of processes.
 """
@@ -6,18 +6,22 @@ The rounding and dropout's stream depend on which workers share a step, and so o
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from gradwire.comm.host import Host
+from gradwire.comm.collectives import PerWorker
 from gradwire.data.examples import Batch
 from gradwire.errors import ConfigError
-from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.backend import Backend
 from gradwire.task.functional import call_with, moving_buffers
 from gradwire.timer import add_passes, now
-from gradwire.workers.batches import Batches, Spans
+from gradwire.workers.batches import Spans
+from gradwire.workers.compiled import CompiledStepper
+from gradwire.workers.stepper import LocalSteps, Turns
 
 _KEY = "workers_at_once"
 _MOST_ENTRIES = 2**26  # of inputs that are fetched in one go. More are fetched a step at a time
@@ -33,26 +37,62 @@ class Outcome:
     seconds: float = 0.0
 
 
-class Together:
-    """Computes ahead for the workers that this process will be asked for next, from the model's weights."""
+class BatchedStepper(CompiledStepper):
+    """Computes ahead for the workers that this process will be asked for next, from the model's weights.
 
-    def __init__(self, dispatcher: Dispatcher, batches: Batches, host: Host, most: int) -> None:
-        if dispatcher.sync_batchnorm or dispatcher.xla:
+    A worker that starts from weights of its own, or steps with another optimizer than plain SGD, goes alone.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if type(self.dispatcher.backend) is not Backend:
             raise ConfigError('does not work with model.sync_batchnorm or on "xla". Leave it out.', _KEY)
-        self._dispatcher, self._batches, self._host, self._most = dispatcher, batches, host, most
-        self.expect(())
+        if self.settings.personal:
+            raise ConfigError('does not work with "personal". Leave it out.', _KEY)
 
-    def expect(self, workers: Sequence[int]) -> None:
-        """These will be asked for, in this order. Whatever was computed ahead is dropped."""
-        self._workers, self._places = workers, {worker: place for place, worker in enumerate(workers)}
+    def gradients(self, turns: Turns) -> PerWorker[Tensor]:
+        self._expect(turns)
+        return super().gradients(turns)
+
+    def local_updates(self, turns: Turns, steps: LocalSteps) -> PerWorker[Tensor]:
+        self._expect(turns)
+        return super().local_updates(turns, steps)
+
+    def _gradient(self, worker: int, turns: Turns, at: Tensor | None) -> Tensor:
+        if at is not None:
+            return super()._gradient(worker, turns, at)
+        return self._adopt(worker, turns, self._take(worker, turns.spans, None), charged=False)
+
+    def _local_update(self, worker: int, turns: Turns, at: Tensor | None, steps: LocalSteps) -> Tensor:
+        if at is not None or not (steps.plain and turns.spans[worker]):
+            return super()._local_update(worker, turns, at, steps)
+        return self._adopt(worker, turns, self._take(worker, turns.spans, steps.lr), steps.charged)
+
+    def _expect(self, turns: Turns) -> None:
+        """Note the order in which this process will run the workers. Whatever was computed ahead is dropped."""
+        self._workers = self.host.place(dict.fromkeys(turns.group.ids, 1))
+        self._places = {worker: place for place, worker in enumerate(self._workers)}
         self._ready: dict[int, Outcome] = {}
-        self._task: object = None
+        self._request: object = None
 
-    def take(self, worker: int, spans: Spans, lr: float | None) -> Outcome:
+    def _adopt(self, worker: int, turns: Turns, outcome: Outcome, charged: bool) -> Tensor:
+        """Take what was computed ahead as the worker's own work."""
+        lender = self.lender
+        with (
+            lender.lent(worker, turns.group.weight(worker), None, moves=False, charged=charged),
+            self.host.timer("simulate"),
+        ):
+            if outcome.buffers:
+                torch._foreach_copy_([own for own, _ in outcome.buffers], [new for _, new in outcome.buffers])
+            for examples, report in outcome.metrics:
+                lender.log(worker, examples, report)
+        return lender.checked(worker, outcome.vector)
+
+    def _take(self, worker: int, spans: Spans, lr: float | None) -> Outcome:
         """The running worker's steps of plain SGD or, with no `lr`, its gradient. It is charged its share."""
-        timer, task = self._host.timer, (lr, self._dispatcher.flat.weights._version, spans)
-        if task != self._task:
-            self._ready, self._task = {}, task
+        timer, request = self.host.timer, (lr, self.dispatcher.flat.weights._version, spans)
+        if request != self._request:
+            self._ready, self._request = {}, request
         if worker not in self._ready:
             start, before = now(), timer.seconds["simulate"]
             outcomes = self._ahead(worker, spans, lr)
@@ -62,7 +102,7 @@ class Together:
                 outcome.seconds = seconds / len(outcomes)
             self._ready |= outcomes
         outcome = self._ready.pop(worker)
-        self._batches.charge(worker, [size for size, _ in outcome.metrics])
+        self.batches.charge(worker, [size for size, _ in outcome.metrics])
         timer.seconds["simulate"] -= outcome.seconds
         add_passes(timer, outcome.seconds)
         return outcome
@@ -70,31 +110,31 @@ class Together:
     def _ahead(self, first: int, spans: Spans, lr: float | None) -> dict[int, Outcome]:
         """`first`, and those of the next few whose batches have the same sizes."""
         place = self._places.get(first, len(self._workers))  # it has none if it is of an earlier group
-        following = self._workers[place + 1 : place + self._most]
+        following = self._workers[place + 1 : place + self.settings.workers_at_once]
         coming = [first, *(w for w in following if w in spans and w not in self._ready)]
-        parts = {worker: list(self._batches.indices(worker, spans[worker])) for worker in coming}
+        parts = {worker: list(self.batches.indices(worker, spans[worker])) for worker in coming}
         sizes = list(map(len, parts[first]))
         alike = [worker for worker in coming if list(map(len, parts[worker])) == sizes]
         batches: Iterable[Batch]
-        if len(alike) * sum(sizes) * math.prod(self._dispatcher.data.input_shape) <= _MOST_ENTRIES:
+        if len(alike) * sum(sizes) * math.prod(self.dispatcher.data.input_shape) <= _MOST_ENTRIES:
             x, y = self._stacked(
-                [self._batches.joined(worker, spans[worker], parts[worker]) for worker in alike]
+                [self.batches.joined(worker, spans[worker], parts[worker]) for worker in alike]
             )
             batches = zip(x.split(sizes, 1), y.split(sizes, 1), strict=True)
         else:
-            streams = [self._batches.each(worker, spans[worker], parts[worker]) for worker in alike]
+            streams = [self.batches.each(worker, spans[worker], parts[worker]) for worker in alike]
             batches = map(self._stacked, zip(*streams, strict=True))
-        self._batches.key_dropout(first, spans[first])
+        self.batches.key_dropout(first, spans[first])
         return dict(zip(alike, self._train(batches, len(alike), lr), strict=True))
 
     def _stacked(self, batches: Sequence[Batch]) -> Batch:
         inputs, targets = (
-            torch.stack(each).to(self._dispatcher.device) for each in zip(*batches, strict=True)
+            torch.stack(each).to(self.dispatcher.device) for each in zip(*batches, strict=True)
         )
         return inputs, targets
 
     def _train(self, batches: Iterable[Batch], count: int, lr: float | None) -> list[Outcome]:
-        dispatcher, network = self._dispatcher, self._dispatcher.network
+        dispatcher, network = self.dispatcher, self.dispatcher.network
         names = {id(parameter): name for name, parameter in network.named_parameters()}
         weights = {names[id(p)]: _copies(p, count).requires_grad_() for p in dispatcher.parameters}
         moving = moving_buffers(network)
@@ -104,10 +144,10 @@ class Together:
             state: dict[str, Tensor], x: Tensor, y: Tensor
         ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
             before = dict(state)
-            with dispatcher.autocast():
-                outputs = call_with(network, state, x).float()
+            with dispatcher.backend.autocast():
+                outputs = dispatcher.task.outputs(partial(call_with, network, state), x).float()
             replaced = {name: state[name] for name in moving if state[name] is not before[name]}
-            return dispatcher.loss(outputs, y), outputs, replaced
+            return dispatcher.task.loss(outputs, y), outputs, replaced
 
         metrics = []
         for x, y in batches:
@@ -127,7 +167,7 @@ class Together:
                 if lr is not None:
                     torch._foreach_add_(list(weights.values()), gradients, alpha=-lr)
                 each = zip(losses.cpu(), outputs.cpu(), y.cpu(), strict=True)
-                metrics.append([(y.shape[1], dispatcher.report(*own)) for own in each])
+                metrics.append([(y.shape[1], dispatcher.task.report(*own)) for own in each])
         with torch.no_grad():
             vectors = torch.cat(
                 [p.reshape(count, -1) for p in (gradients if lr is None else weights.values())], 1

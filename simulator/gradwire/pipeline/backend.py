@@ -1,10 +1,11 @@
-"""The dispatcher of one stage. All the stages of a line make each call together."""
+"""The passes of one stage. All the stages of a line make each call together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,36 +15,25 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from gradwire.comm import wire
 from gradwire.comm.transport import Alone, Transport
-from gradwire.data.examples import Batch, Data, Examples
-from gradwire.errors import ConfigError
+from gradwire.data.examples import Batch
 from gradwire.pipeline.cutting import Piece
 from gradwire.pipeline.passes import run_pass
-from gradwire.pipeline.settings import Schedule
 from gradwire.pipeline.split import Split
-from gradwire.randomness import Key, borrowed_globals, rekey_torch
-from gradwire.task.dispatcher import Dispatcher
-from gradwire.timer import Timer, now
-from gradwire.workers.trainer import is_finite
+from gradwire.randomness import Key, rekey_torch
+from gradwire.task.backend import Backend, Report
+from gradwire.task.flat import FlatModel
+from gradwire.timer import now
+from gradwire.timing.stages import Schedule
+from gradwire.workers.lending import is_finite
 
-_PLACEHOLDER = "placeholder of an idle stage"
 
-
-class StageDispatcher(Dispatcher):
-    """`model` holds the stage's tensors alone. `line` joins the stages, and `transport` this stage's replicas.
-
-    A stage that trains nothing is `idle`. It has a placeholder to train, so as to keep in step with the others.
-    """
+class StageBackend(Backend):
+    """Its dispatcher's model holds the stage's tensors alone. `line` joins the stages, and `transport` the replicas."""
 
     def __init__(
-        self,
-        device: torch.device | str,
-        split: Split,
-        stage: int,
-        data: Data,
-        microbatches: int,
-        schedule: Schedule,
-        **options: Any,
+        self, split: Split, stage: int, microbatches: int, schedule: Schedule, *arguments: Any
     ) -> None:
+        super().__init__(*arguments)
         self.split, self.stage, self.microbatches, self.schedule = split, stage, microbatches, schedule
         self.line: Transport = Alone()
         self.sent = {"forward": 0, "backward": 0}  # bytes to its neighbours, in training
@@ -51,19 +41,11 @@ class StageDispatcher(Dispatcher):
         self._last = stage == split.stages - 1
         self._pieces: dict[tuple[int, bool], Piece] = {}
         self._key: tuple[Key, ...] = ()
-        holder = split.holder(stage)
-        self.idle = not split.table[stage]["trainable_parameters"]
-        if not any(entry["trainable_parameters"] for entry in split.table):
-            raise ConfigError("has no trainable parameters.", "model")
-        if self.idle:
-            holder.register_parameter(_PLACEHOLDER, nn.Parameter(torch.zeros(1)))
-        super().__init__(device, Timer(), holder, data, transport=Alone(), rewrite=False, **options)
 
-    @property
-    def test_batch(self) -> int:
+    def test_batch(self, examples: int) -> int:
         """Whole micro-batches."""
         size = len(self.split.inputs)
-        return max(super().test_batch // size, 1) * size
+        return max(examples // size, 1) * size
 
     def sizes(self, examples: int, training: bool) -> list[int]:
         """A batch's micro-batches. Those of a test batch are equal, so that there are few sizes to trace."""
@@ -78,38 +60,36 @@ class StageDispatcher(Dispatcher):
             self._pieces[examples, training] = self.split.piece(self.stage, examples, training, self.device)
         return self._pieces[examples, training]
 
-    def batch_loss_with_gradients(self, batch: Batch) -> tuple[float, list[Tensor], dict[str, float]]:
-        """The whole batch's loss and metrics, and this stage's gradients. If any stage's diverge, the loss is NaN."""
-        self.flat.gradient.zero_()
-        for parameter, gradient in zip(self.parameters, self.flat.gradients, strict=True):
-            parameter.grad = gradient
+    def outputs(self, network: nn.Module, inputs: Tensor) -> Any:
+        """Only their shape, as meta tensors: no process can compute them alone."""
+        piece = self.split.piece(self.split.stages - 1, len(self.split.inputs), True, torch.device("meta"))
+        return tree_map_only(Tensor, Tensor.detach, tree_unflatten(piece.sent, piece.form))
+
+    def gradient(self, network: nn.Module, flat: FlatModel, batch: Batch) -> Report:
+        """Leave this stage's gradient in `flat`, and report on the whole batch. A diverged stage makes the loss NaN."""
+        flat.gradient.zero_()
+        flat.expose_gradients()
         start, before = now(), self._computed_seconds()
         with torch.enable_grad():
-            metrics = self._pass(batch, training=True)
-        reports = self.line.share("a batch's end", (metrics, is_finite(self.flat.gradient)))
+            metrics = self._pass(network, batch, training=True)
+        reports = self.line.share("a batch's end", (metrics, is_finite(flat.gradient)))
         waited = now() - start - (self._computed_seconds() - before)
         self.timer.add("pipeline.wait", waited)
         self.timer.add("simulate", waited)  # so that it is not taken for the time of encoding
         metrics = reports[-1][0]
         if not all(finite for _, finite in reports):
-            metrics = metrics | {self.loss_name: math.nan}
+            metrics = metrics | {self.task.loss_name: math.nan}
         self.reported = list(metrics)
-        return metrics[self.loss_name], self.flat.gradients, metrics
+        return metrics
 
-    def score(self, examples: Examples, batches: Sequence[np.ndarray]) -> list[dict[str, float]]:
-        scores = []
-        with torch.no_grad(), borrowed_globals():
-            for indices in batches:
-                with self.timer("evaluation"):
-                    self.rekey("evaluation", int(indices[0]))
-                    scores.append(self._pass(examples.batch(indices), training=False))
-        return self.line.share("the scores", scores)[-1]
+    def score(self, network: nn.Module, batch: Batch) -> Report:
+        return self.line.share("the scores", self._pass(network, batch, training=False))[-1]
 
     def rekey(self, *key: Key) -> None:
         super().rekey(*key)
         self._key = key
 
-    def activation_bytes(self, batch_size: int) -> int:
+    def activation_bytes(self, network: nn.Module, inputs: Tensor, batch_size: int) -> int:
         """Of all the stages together, if they are alike."""
         stages = self.split.stages
         in_flight = [
@@ -117,27 +97,12 @@ class StageDispatcher(Dispatcher):
         ]
         return self.split.activation_bytes() * sum(min(n, self.microbatches) for n in in_flight) // stages
 
-    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The unsplit model's state, on the first stage, from each stage's `state_dict`."""
-        line, split, whole = self.line, self.split, self.split.skeleton.state_dict()
-        nothing, values = torch.empty(0, dtype=torch.uint8), dict[str, Tensor]()
-        # A tensor at a time, since they may have to pass through a device that cannot hold them all.
-        for name in dict.fromkeys(split.names[key] for key in whole if key in split.names):
-            owner, parts, sizes = split.owners[name], [nothing] * line.size, [0] * line.size
-            parts[0] = wire.as_bytes(state[name]).cpu() if owner == self.stage else nothing
-            sizes[owner] = whole[name].nbytes * (self.stage == 0)
-            received = line.all_to_all(parts, sizes)[owner]
-            if self.stage == 0:
-                values[name] = wire.from_bytes(received, whole[name].dtype).view(whole[name].shape).clone()
-        whole.update({key: values.get(split.names.get(key, key), value) for key, value in whole.items()})
-        return whole
-
-    def _pass(self, batch: Batch, training: bool) -> dict[str, float]:
+    def _pass(self, holder: nn.Module, batch: Batch, training: bool) -> dict[str, float]:
         """The library needs micro-batches of one size, so those of another make a pass of their own."""
         (inputs, targets), start, totals = batch, 0, dict[str, float]()
         for size, alike in groupby(self.sizes(len(inputs), training)):
             piece, count = self.piece(size, training), len(list(alike))
-            forward = partial(self._microbatch, piece, targets, start, size, totals)
+            forward = partial(self._microbatch, holder, piece, targets, start, size, totals)
             part = inputs[start : start + size * count]
             part = part.to(self.line.device) if self.stage == 0 and self.line.size > 1 else part
             phase = partial(self._phase, training)
@@ -147,6 +112,7 @@ class StageDispatcher(Dispatcher):
 
     def _microbatch(
         self,
+        holder: nn.Module,
         piece: Piece,
         targets: Tensor,
         first: int,
@@ -156,7 +122,7 @@ class StageDispatcher(Dispatcher):
         received: tuple[Tensor, ...],
     ) -> tuple[Tensor, ...]:
         start, training = first + number * size, torch.is_grad_enabled()
-        own = [self._tensor(name) for name in piece.own]
+        own = [attrgetter(name)(holder) for name in piece.own]
         # Copies in the traced layout, which the operators may change in place.
         values = [
             torch.empty_like(example, device=self.device).copy_(value)
@@ -165,7 +131,7 @@ class StageDispatcher(Dispatcher):
         with self.split.autocast(self.device):
             # Each operator has its own stream, so that dropout does not depend on the cuts.
             sent = piece.module(
-                lambda name: rekey_torch(self.seed, *self._key, start, name, device=self.device),
+                lambda name: rekey_torch(*self._key, start, name, device=self.device),
                 *own,
                 *values,
             )
@@ -178,9 +144,9 @@ class StageDispatcher(Dispatcher):
             self.sent["forward"] += wire.nbytes(sent) * training
             return sent
         outputs, own_targets = tree_unflatten(sent, piece.form), targets[start : start + size].to(self.device)
-        outputs = outputs.float() if self._bfloat16 and isinstance(outputs, Tensor) else outputs
-        loss = self.loss(outputs, own_targets)
-        for name, mean in self.report(loss, outputs, own_targets).items():
+        outputs = outputs.float() if self.bfloat16 and isinstance(outputs, Tensor) else outputs
+        loss = self.task.loss(outputs, own_targets)
+        for name, mean in self.task.report(loss, outputs, own_targets).items():
             totals[name] = totals.get(name, 0.0) + mean * size
         return (loss.reshape(1).to(self.line.device) * (size / len(targets)),)
 
@@ -195,17 +161,6 @@ class StageDispatcher(Dispatcher):
 
     def _computed_seconds(self) -> float:
         return self.timer.seconds["batch.forward"] + self.timer.seconds["batch.backward"]
-
-    def _tensor(self, name: str) -> Tensor:
-        path, _, leaf = name.rpartition(".")
-        tensor: Tensor = getattr(self.model.get_submodule(path), leaf)
-        return tensor
-
-    def _outputs(self, inputs: Tensor) -> Tensor:
-        """Only their shape, for the checks of a new dispatcher: no process can compute them alone."""
-        piece = self.split.piece(self.split.stages - 1, len(self.split.inputs), True, torch.device("meta"))
-        outputs: Tensor = tree_map_only(Tensor, Tensor.detach, tree_unflatten(piece.sent, piece.form))
-        return outputs
 
 
 def _dense(value: Tensor) -> Tensor:

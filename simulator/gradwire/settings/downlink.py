@@ -1,7 +1,7 @@
 """Compressing what the server sends: the aggregate (Tang et al., 2019) or the model (Caldas et al., 2018)."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -10,10 +10,8 @@ from gradwire.comm.group import Group
 from gradwire.config.options import Options
 from gradwire.errors import ConfigError
 from gradwire.layout import Layout
+from gradwire.plugins.common import AnySettings
 from gradwire.plugins.compressor import Codec, Compressor
-
-if TYPE_CHECKING:
-    from gradwire.rounds.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Downlink(Options):
     of: Literal["update", "model"] = "update"
     feedback: Literal["none", "ef"] = "none"  # whether the server adds its past error to the next aggregate
 
-    def check_with(self, settings: "Settings") -> None:
+    def check_with(self, settings: AnySettings) -> None:
         """Raise `ConfigError` if this does not fit the other settings."""
         if self.of == "model" and self.feedback != "none":
             raise ConfigError("does not apply to the model, which is sent whole each round.", "feedback")

@@ -15,8 +15,9 @@ from gradwire.plugins.algorithm import Algorithm
 from gradwire.plugins.attack import Attack
 from gradwire.plugins.common import Footprint
 from gradwire.plugins.evolution import Evolution
-from gradwire.rounds.downlink import Downlink
-from gradwire.rounds.participation import Participation
+from gradwire.plugins.hook import Hook
+from gradwire.settings.downlink import Downlink
+from gradwire.settings.participation import Participation
 from gradwire.task.dispatcher import Precision
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
@@ -54,6 +55,7 @@ class Settings(Options):
     downlink: Downlink | None = None
     attack: Attack | None = None
     evolution: Evolution | None = None
+    hooks: tuple[Hook, ...] = ()
     participation: Participation = field(default_factory=Participation)
     network: Network = field(default_factory=Network)
     compute: Compute = field(default_factory=Compute)
@@ -88,19 +90,14 @@ class Settings(Options):
             raise ConfigError(
                 'needs an algorithm with local steps to train them, such as "fedavg".', "personal"
             )
-        if self.personal and self.keep_best:
-            raise ConfigError('needs one model for all the workers, so it takes no "personal".', "keep_best")
-        if self.personal and self.workers_at_once > 1:
-            raise ConfigError('does not work with "personal". Leave it out.', "workers_at_once")
-        tables: list[
-            tuple[str, Algorithm | Aggregator | Attack | Downlink | Evolution | Participation | None]
-        ] = [
+        tables: list[tuple[str, Algorithm | Aggregator | Attack | Downlink | Hook | Participation | None]] = [
             ("algorithm", self.algorithm),
             *_nested("aggregator", self.aggregator),
             ("downlink", self.downlink),
             *(_nested("downlink.compressor", self.downlink.compressor) if self.downlink else ()),
             ("attack", self.attack),
             ("evolution", self.evolution),
+            *(("hooks", hook) for hook in self.hooks),
             ("participation", self.participation),
         ]
         for key, part in tables:

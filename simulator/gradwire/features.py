@@ -1,0 +1,39 @@
+"""The rules that choose a run's stepper and its built-in hooks. This is the one place that names them all."""
+
+from gradwire.models import Model
+from gradwire.models.pretrained.freezing import frozen_head
+from gradwire.plugins.hook import Hook
+from gradwire.rounds.server import Server
+from gradwire.settings.settings import Settings
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.sync_batchnorm import SyncBatchNormBackend
+from gradwire.task.xla import XLABackend
+from gradwire.transfer.backbone import Backbone
+from gradwire.transfer.best import KeepBest
+from gradwire.workers.batched import BatchedStepper
+from gradwire.workers.compiled import CompiledStepper
+from gradwire.workers.stepper import Stepper
+from gradwire.workers.synchronised import SynchronisedStepper
+from gradwire.workers.xla import XLAStepper
+
+
+def stepper_for(dispatcher: Dispatcher, settings: Settings) -> type[Stepper]:
+    """The stepper that the settings ask for, or else the fastest that suits them. A pipeline brings its own."""
+    if settings.workers_at_once > 1:
+        return BatchedStepper
+    if isinstance(dispatcher.backend, SyncBatchNormBackend):
+        return SynchronisedStepper
+    if isinstance(dispatcher.backend, XLABackend):
+        return XLAStepper
+    return CompiledStepper if CompiledStepper.suits(dispatcher, settings) else Stepper
+
+
+def hooks_for(server: Server, table: Model | None) -> list[Hook]:
+    """A run's hooks in the order of their calls: the built-in ones, and then the user's. `table` made the model."""
+    settings = server.settings
+    hooks: list[Hook] = [settings.evolution] if settings.evolution else []
+    if head := frozen_head(server.model.module):
+        hooks.append(Backbone(server, head, table.unfreeze_after if table else None))
+    if settings.keep_best:
+        hooks.append(KeepBest())
+    return [*hooks, *settings.hooks]

@@ -1,0 +1,190 @@
+"""The stepper for a pipeline: its workers are replicas, and each process holds one stage of some of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradwire.comm import wire
+from gradwire.comm.group import Group
+from gradwire.comm.transport import Alone, Distributed, Transport
+from gradwire.data import Data
+from gradwire.data.examples import spread
+from gradwire.errors import ConfigError, Diverged
+from gradwire.layout import Layout
+from gradwire.pipeline.backend import StageBackend
+from gradwire.pipeline.modelled_time import round_seconds
+from gradwire.pipeline.rows import StageRound, merge
+from gradwire.pipeline.split import FLOPS, Split
+from gradwire.settings.settings import Settings
+from gradwire.storage.table import Rows
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.task import Task
+from gradwire.timer import Timer
+from gradwire.timing.clock import Clock
+from gradwire.timing.profile import ModelProfile
+from gradwire.timing.record import Round
+from gradwire.timing.stages import Schedule
+from gradwire.workers.stepper import Stepper
+
+_PLACEHOLDER = "placeholder of an idle stage"
+
+
+def stage_dispatcher(
+    split: Split,
+    stage: int,
+    microbatches: int,
+    schedule: Schedule,
+    data: Data,
+    task: Task,
+    settings: Settings,
+) -> Dispatcher:
+    """The dispatcher of one stage. One that trains nothing gets a placeholder, to keep in step with the others."""
+    if not any(entry["trainable_parameters"] for entry in split.table):
+        raise ConfigError("has no trainable parameters.", "model")
+    holder = split.holder(stage)
+    if not split.table[stage]["trainable_parameters"]:
+        holder.register_parameter(_PLACEHOLDER, nn.Parameter(torch.zeros(1)))
+    backend = partial(StageBackend, split, stage, microbatches, schedule)
+    options: dict[str, Any] = {"seed": settings.seed, "precision": settings.precision, "rewrite": False}
+    return Dispatcher(
+        settings.device, Timer(), holder, data, transport=Alone(), task=task, backend=backend, **options
+    )
+
+
+class StageStepper(Stepper):
+    """Takes the dispatcher of a stage. `Pipeline.check_with` says what a pipeline cannot be combined with.
+
+    Rank r runs stage r mod S, and S ranks in a row make a line. Worker w is on line w mod the number of lines.
+    """
+
+    stage: int
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert isinstance(self.dispatcher.backend, StageBackend)
+        self.backend = self.dispatcher.backend
+        self.split, self.stage, self.stages = (
+            self.backend.split,
+            self.backend.stage,
+            self.backend.split.stages,
+        )
+        flops = np.array([[entry[key] for key in FLOPS] for entry in self.split.table], float)
+        flops = flops if flops.any() else flops + np.array([1, 2])
+        self._shares = (flops / flops.sum()).tolist()
+        self._trace_all()
+
+    @property
+    def fewest_processes(self) -> int:
+        return self.stages
+
+    def check_processes(self, processes: int) -> None:
+        if processes % (count := self.stages):
+            problem = (
+                f"has {count} stages, so it needs {count} processes or a multiple of that, not {processes}."
+            )
+            raise ConfigError(problem, "pipeline")
+
+    def connect(self, world: Transport) -> None:
+        self.split.release()
+        super().connect(world.divided([rank % self.stages for rank in range(world.size)]))
+        self.world = world
+        if self.stages > 1:
+            everyone = (
+                Distributed() if dist.is_initialized() else Distributed.start_over(world, self.host.device)
+            )
+            everyone.on_waiting = world.on_waiting
+            self.backend.line = everyone.divided([rank // self.stages for rank in range(world.size)])
+
+    def place(self, workers: Iterable[int]) -> None:
+        """All the stages must agree on a worker's line, whether they keep state or not."""
+        self.host.homes |= {worker: worker % self.host.transport.size for worker in workers}
+
+    @property
+    def whole_model(self) -> nn.Module:
+        return self.split.skeleton
+
+    def stage_table(self) -> list[dict[str, Any]]:
+        return self.split.table
+
+    def stage_layouts(self) -> list[Layout]:
+        return self.split.layouts()
+
+    def profile(self) -> ModelProfile:
+        return self.split.profile()
+
+    def own_part(self, group: Group) -> Group:
+        """Each stage has random streams of its own."""
+        return group.scope(f"stage{self.stage}") if self.stages > 1 else group
+
+    def check_planning(self) -> None:
+        raise ConfigError("cannot be combined with an algorithm that plans its workers' times.", "pipeline")
+
+    def whole_round(self, play: Callable[[], tuple[Rows, Round]], clock: Clock) -> Rows:
+        own, stages = self._stage_round(play), []
+        with self.host.timer("wait"):
+            outcomes = self.backend.line.share("the stages' rounds", own)
+        for outcome in outcomes:
+            if isinstance(outcome, Diverged):
+                raise outcome
+            stages.append(outcome)
+        rows, sizes = merge(stages), partial(self.backend.sizes, training=True)
+        rows["train"]["modelled_seconds"] = [
+            round_seconds(stages, clock, self._shares, self.backend.schedule, sizes)
+        ]
+        return rows
+
+    def whole_products(self, products: dict[str, object]) -> dict[str, object]:
+        """Those that are a stage's `state_dict` become the unsplit model's."""
+        if self.host.transport.rank:
+            return {}
+        own = self.dispatcher.model.state_dict().keys()
+        return {
+            name: self._merged(value) if isinstance(value, Mapping) and value.keys() == own else value
+            for name, value in products.items()
+        }
+
+    def _stage_round(self, play: Callable[[], tuple[Rows, Round]]) -> StageRound | Diverged:
+        """One stage's weights may diverge alone, and the others must hear of it."""
+        backend = self.backend
+        backend.sent, backend.reported = dict.fromkeys(backend.sent, 0), []
+        try:
+            rows, record = play()
+        except Diverged as error:
+            return error
+        except Exception as error:
+            error.add_note(f"Raised in stage {self.stage}, on the job's rank {self.world.rank}.")
+            raise
+        replicas = self.host.meet("the stage's traffic", (*backend.sent.values(), backend.reported))
+        forward, backward, reported = zip(*replicas, strict=True)
+        idle = not self.split.table[self.stage]["trainable_parameters"]
+        return StageRound(rows, record, idle, max(reported), sum(forward), sum(backward))
+
+    def _merged(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The unsplit model's state, on the first stage, from each stage's `state_dict`."""
+        line, split, whole = self.backend.line, self.split, self.split.skeleton.state_dict()
+        nothing, values = torch.empty(0, dtype=torch.uint8), dict[str, Tensor]()
+        # A tensor at a time, since they may have to pass through a device that cannot hold them all.
+        for name in dict.fromkeys(split.names[key] for key in whole if key in split.names):
+            owner, parts, sizes = split.owners[name], [nothing] * line.size, [0] * line.size
+            parts[0] = wire.as_bytes(state[name]).cpu() if owner == self.stage else nothing
+            sizes[owner] = whole[name].nbytes * (self.stage == 0)
+            received = line.all_to_all(parts, sizes)[owner]
+            if self.stage == 0:
+                values[name] = wire.from_bytes(received, whole[name].dtype).view(whole[name].shape).clone()
+        whole.update({key: values.get(split.names.get(key, key), value) for key, value in whole.items()})
+        return whole
+
+    def _trace_all(self) -> None:
+        """Trace each size of micro-batch now, so that none fails or takes its time in a round."""
+        size, shards = self.settings.batch_size, self.batches.shards
+        trained = {shards.size(int(worker)) for worker in spread(self.settings.workers, 10_000)}
+        tested = set(map(len, self.dispatcher.data.held_out().values()))
+        for training, counts, full in ((True, trained, size), (False, tested, self.dispatcher.test_batch)):
+            for batch in {batch for count in counts for batch in (min(count, full), count % full) if batch}:
+                for examples in set(self.backend.sizes(batch, training)):
+                    self.backend.piece(examples, training)

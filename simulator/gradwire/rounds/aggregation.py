@@ -1,0 +1,73 @@
+"""Rounds of aggregation on given vectors, without a model or data."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.comm.transport import Alone, Transport
+from gradwire.layout import Layout
+from gradwire.plugins.aggregator import Aggregator, Echo
+from gradwire.storage.worker_state import WorkerState
+from gradwire.timer import Timer
+from gradwire.timing.record import Collective
+
+
+class Aggregation:
+    """Runs an aggregator round after round, with the state, randomness and byte counts of a real run."""
+
+    def __init__(
+        self, seed: int = 0, transport: Transport | None = None, device: torch.device | str = "cpu"
+    ) -> None:
+        device = torch.device(device)
+        self.host = Host(transport or Alone(), Timer(), WorkerState(device, math.inf), seed, device)
+        self.collectives: list[Collective] = []  # of the last round
+        self.logged: dict[str, float] = {}
+
+    def aggregate(
+        self,
+        aggregator: Aggregator,
+        updates: Sequence[Tensor] | Mapping[int, Tensor],
+        *,
+        weights: Sequence[int] | None = None,
+        layout: Layout | None = None,
+        echo: Echo | None = None,
+        cohort: int | None = None,
+    ) -> Tensor:
+        """One round. Given a mapping, only its workers take part; `weights` covers the whole population.
+
+        `cohort` is how many the sampling asked for, if that is not how many came.
+        """
+        given = dict(updates) if isinstance(updates, Mapping) else dict(enumerate(updates))
+        layout = layout or Layout.flat(len(next(iter(given.values()))))
+        group = self.begin_round(given, weights=weights, cohort=cohort)
+        result = aggregator.aggregate(group, given.__getitem__, layout, echo)
+        self.end_round()
+        return result
+
+    def begin_round(
+        self, workers: Iterable[int], *, weights: Sequence[int] | None = None, cohort: int | None = None
+    ) -> Group:
+        """The next round's group, for a caller that runs the plugin or the collectives itself."""
+        self.host.begin_round()
+        present = {worker: weights[worker] if weights else 1 for worker in workers}
+        group = Group(
+            self.host,
+            present,
+            population_weight=sum(weights or ()),
+            population_size=len(weights or ()),
+            expected_size=cohort,
+        )
+        return group.scope("aggregator")
+
+    def end_round(self) -> None:
+        """Bring `collectives`, `logged` and `bytes_up` up to date."""
+        self.collectives, self.logged = self.host.end_round()
+
+    @property
+    def bytes_up(self) -> int:
+        """What all the workers sent in the last round."""
+        return sum(message.bytes_up for each in self.collectives for message in each.messages.values())

@@ -1,0 +1,167 @@
+"""How a dispatcher's model is taken through its passes. Plain PyTorch is here, and the others subclass it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.comm.transport import Transport
+from gradwire.data.examples import Batch
+from gradwire.errors import ConfigError, raised_in
+from gradwire.randomness import Key, rekey_torch
+from gradwire.task import fast
+from gradwire.task.fast.rewrites import Factors, Rewrites
+from gradwire.task.flat import FlatModel
+from gradwire.task.task import Task
+from gradwire.timer import Timer
+
+Report = dict[str, float]  # a batch's loss and metrics
+
+_LONE_EXAMPLE = (
+    "has a BatchNorm layer that cannot train on a batch of one example, such as the last of an epoch. "
+    "Use GroupNorm or LayerNorm, or a batch_size and a partition that leave no example alone."
+)
+
+
+class Backend:
+    """Runs the passes eagerly, in this process. `rewrite` allows faster forms of some operations on the CPU."""
+
+    def __init__(
+        self,
+        task: Task,
+        device: torch.device,
+        timer: Timer,
+        transport: Transport,
+        bfloat16: bool,
+        rewrite: bool,
+    ) -> None:
+        self.task, self.device, self.timer, self.transport, self.bfloat16 = (
+            task,
+            device,
+            timer,
+            transport,
+            bfloat16,
+        )
+        self.rewrites = Rewrites() if rewrite and device.type == "cpu" else None
+        self._memory_format = torch.channels_last
+
+    @property
+    def device_type(self) -> str:
+        """What kind of device computes the passes."""
+        return self.device.type
+
+    def check_layers(self, model: nn.Module) -> None:
+        """Raise `ConfigError` for a layer that would not do here what its author expects."""
+        for name, layer in model.named_modules(prefix="model"):
+            if isinstance(layer, nn.SyncBatchNorm) and layer.training:
+                raise ConfigError(
+                    f"{name} is a torch.nn.SyncBatchNorm, which knows nothing of the workers. Use an ordinary "
+                    "BatchNorm layer, with model.sync_batchnorm = true.",
+                    "model",
+                )
+
+    def first_outputs(self, network: nn.Module, inputs: Tensor) -> Any:
+        """The outputs of a new model. Images get channels_last from now on, unless it cannot take that."""
+        try:
+            return self.outputs(network, inputs)
+        except RuntimeError:  # as `x.view` raises
+            self._memory_format = torch.contiguous_format
+            return self.outputs(network, inputs)
+
+    def outputs(self, network: nn.Module, inputs: Tensor) -> Any:
+        """The outputs of an untimed forward pass in plain PyTorch."""
+        inputs = inputs.to(self.device)
+        if inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=self._memory_format)
+        with self.autocast():
+            outputs = self.task.outputs(network, inputs)
+        return outputs.float() if self.bfloat16 and isinstance(outputs, Tensor) else outputs
+
+    def score(self, network: nn.Module, batch: Batch) -> Report:
+        """Evaluate a batch."""
+        return self.report(self.outputs(network, batch[0]), batch[1].to(self.device))
+
+    def report(self, outputs: Any, targets: Tensor) -> Report:
+        """The loss and the metrics of some outputs."""
+        return self.task.report(self.task.loss(outputs.detach(), targets), outputs, targets)
+
+    def forward(self, network: nn.Module, batch: Batch) -> tuple[Tensor, Report]:
+        """The timed forward pass of training. Gives the loss to differentiate, and the report."""
+        targets = batch[1].to(self.device)
+        try:
+            loss, outputs = self._loss_and_outputs(network, batch[0], targets)
+        except ValueError as error:
+            if is_lone_example(error):
+                raise ConfigError(_LONE_EXAMPLE, "model") from None
+            raise
+        with self.timer("batch.evaluate"):
+            return loss, self.task.report(loss, outputs, targets)
+
+    def gradient(self, network: nn.Module, flat: FlatModel, batch: Batch) -> Report:
+        """Leave a batch's gradient in `flat`, and in its parameters' `.grad`."""
+        loss, report = self.forward(network, batch)
+        with self.timer("batch.backward"):
+            gradients = torch.autograd.grad(loss, flat.parameters, materialize_grads=True)
+            with torch.no_grad():  # in PyTorch 2.9, an unused parameter's zeros require a gradient
+                torch._foreach_copy_(flat.gradients, [gradient.to_dense() for gradient in gradients])
+            flat.expose_gradients()
+        return report
+
+    def sgd_step(self, network: nn.Module, flat: FlatModel, batch: Batch, lr: float) -> Report:
+        """Take a step of plain SGD, without storing the gradient."""
+        loss, report = self.forward(network, batch)
+        factors: list[Factors] = []
+        with (
+            self.timer("batch.backward"),
+            self.rewrites.factoring(factors) if self.rewrites else nullcontext(),
+        ):
+            gradients = torch.autograd.grad(loss, flat.parameters, allow_unused=True)
+        with self.timer("batch.step"), torch.no_grad():
+            for parameter, gradient in zip(flat.parameters, gradients, strict=True):
+                if gradient is not None:
+                    parameter.add_(gradient, alpha=-lr)
+            for weights, left, right in factors:
+                if any(weights is parameter for parameter in flat.parameters):
+                    fast.products.product(weights, left, right, -lr)
+        return report
+
+    def rekey(self, *key: Key) -> None:
+        """Key the random numbers that the model draws from torch."""
+        rekey_torch(*key, device=self.device)
+
+    def test_batch(self, examples: int) -> int:
+        """How many examples to evaluate at once, where so many fit."""
+        return examples
+
+    def activation_bytes(self, network: nn.Module, inputs: Tensor, batch_size: int) -> int:
+        """About how much memory a batch's forward pass keeps for its backward pass. `inputs` is a sample."""
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.nbytes
+            return tensor
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self.outputs(network, inputs)
+        for tensor in (*network.parameters(), *network.buffers()):
+            saved.pop(tensor.untyped_storage().data_ptr(), None)
+        return sum(saved.values()) * batch_size // len(inputs)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass in the run's precision."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
+
+    def _loss_and_outputs(self, network: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
+        with self.timer("batch.forward"):
+            with self.rewrites or nullcontext():
+                outputs = self._training_outputs(network, inputs)
+            return self.task.loss(outputs, targets), outputs
+
+    def _training_outputs(self, network: nn.Module, inputs: Tensor) -> Any:
+        return self.outputs(network, inputs)
+
+
+def is_lone_example(error: BaseException) -> bool:
+    """Whether BatchNorm has refused to train on one value a channel."""
+    return raised_in(error, "_verify_batch_size")

@@ -1,0 +1,123 @@
+"""Lending the process's one model to each of its workers in turn."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from torch import Tensor
+
+from gradwire.comm.group import Local
+from gradwire.comm.host import Host
+from gradwire.errors import Diverged
+from gradwire.task.backend import Report
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.task.flat import FlatModel
+from gradwire.workers.buffer_mean import BufferMean
+
+
+class Lender:
+    """During a worker's turn the model has that worker's weights and buffers. Between turns it is the server's."""
+
+    def __init__(self, dispatcher: Dispatcher, host: Host, personal: bool) -> None:
+        self._dispatcher, self._host, self._timer = dispatcher, host, dispatcher.timer
+        self._server_version = -1  # of the model's weights, when they last equalled `server_weights`
+        self._buffers: BufferMean | None = None
+        self._personal: Local[list[Tensor]] | None = None
+        if personal:
+            self._initial = self.model.read_personal()
+            self._personal = Local(host, "personal", lambda: [vector.clone() for vector in self._initial])
+            host.stateful = True
+
+    @property
+    def model(self) -> FlatModel:
+        """The model that is lent."""
+        return self._dispatcher.flat
+
+    @cached_property
+    def server_weights(self) -> Tensor:
+        """The server's weights, while a worker's are in the model. Synchronous training never needs this copy."""
+        return self.model.layout.zeros()
+
+    @cached_property
+    def update(self) -> Tensor:
+        """The vector in which each worker's local steps leave their result."""
+        return self.model.layout.zeros()
+
+    def begin_round(self) -> None:
+        """Drop the buffers that an earlier round has gathered, even if an exception ended it."""
+        self._buffers = None
+
+    def expect_workers(self) -> None:
+        """Workers are about to train. Every process calls this, whether it hosts any or not."""
+        self._server_version = -1  # the version misses changes made through the module's parameters
+        if self.model.buffers and not self._buffers:
+            self._buffers = BufferMean(self.model.buffers, self._host)
+
+    def average_buffers(self) -> None:
+        """At the end of a round, give the model the mean of its workers' buffers."""
+        buffers, self._buffers = self._buffers, None
+        if buffers:
+            buffers.finish()
+
+    @contextmanager
+    def lent(self, worker: int, weight: int, at: Tensor | None, moves: bool, charged: bool) -> Iterator[None]:
+        """A worker's turn, which starts from the weights `at` or else the server's.
+
+        `moves` says whether the turn changes the weights, and `charged` whether its buffers count as traffic.
+        `weight` is the worker's in the mean of the buffers.
+        """
+        weights, moves = self.model.weights, moves or at is not None
+        if moves and weights._version != self._server_version:
+            with self._timer("simulate"):
+                self.server_weights.copy_(weights)
+        try:
+            if at is not None:
+                with self._timer("simulate"):
+                    weights.copy_(at)
+            with self.personalised(worker):
+                yield
+            if self._buffers:
+                with self._timer("simulate"):
+                    self._buffers.add(worker, weight, charged)
+        finally:
+            with self._timer("simulate"):
+                if moves:
+                    self._server_version = weights.copy_(self.server_weights)._version
+                if self._buffers:
+                    self.model.buffers.write(self._buffers.start)
+
+    @contextmanager
+    def personalised(self, worker: int) -> Iterator[None]:
+        """The model with a worker's own tensors, which it keeps afterwards."""
+        if self._personal is None:
+            yield
+            return
+        try:
+            with self._timer("simulate"):
+                self.model.write_personal(self._personal[worker])
+            yield
+            with self._timer("simulate"):
+                self._personal[worker] = self.model.read_personal()
+        finally:
+            with self._timer("simulate"):
+                self.model.write_personal(self._initial)
+
+    def log(self, worker: int, examples: int, report: Report) -> None:
+        """Add a batch's loss and metrics to the round's row. Raises `Diverged` if the loss is not finite."""
+        if not math.isfinite(report[self._dispatcher.task.loss_name]):
+            raise Diverged(self._host.round, worker)
+        for name, value in report.items():
+            self._host.ledger.log(worker, name, value, examples)
+
+    def checked(self, worker: int, update: Tensor) -> Tensor:
+        """The worker's update. Raises `Diverged` if it is not finite."""
+        with self._timer("simulate"):
+            if not is_finite(update):
+                raise Diverged(self._host.round, worker)
+        return update
+
+
+def is_finite(vector: Tensor) -> bool:
+    """Whether every entry is finite. The sum tells at a fraction of the cost, unless it overflows."""
+    return math.isfinite(vector.sum()) or bool(vector.isfinite().all())

@@ -1,0 +1,165 @@
+"""Steppers compute a worker's gradient and its local steps. This is the eager one, which the others subclass."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.comm.collectives import PerWorker
+from gradwire.comm.group import Group
+from gradwire.comm.host import Host
+from gradwire.comm.transport import Transport
+from gradwire.layout import Layout
+from gradwire.plugins.optimizer import Optimizer, PlainSGD
+from gradwire.settings.settings import Settings
+from gradwire.storage.table import Rows
+from gradwire.task.dispatcher import Dispatcher
+from gradwire.timing.clock import Clock
+from gradwire.timing.flops import profile_model
+from gradwire.timing.profile import ModelProfile
+from gradwire.timing.record import Round
+from gradwire.workers.batches import Batches, Spans
+from gradwire.workers.lending import Lender
+
+# (worker, its weights, the batch's gradient): changes the gradient in place before a local step.
+Correction = Callable[[int, Tensor, Tensor], object]
+
+_PLAIN_SGD = PlainSGD()
+
+
+@dataclass(frozen=True)
+class Turns:
+    """What an algorithm has asked a group of workers to train on."""
+
+    group: Group
+    spans: Spans
+    start: PerWorker[Tensor | None]  # each worker's own weights, or None for the model's
+
+
+@dataclass(frozen=True)
+class LocalSteps:
+    """How the workers step."""
+
+    lr: float
+    optimizer: Optimizer | None
+    state: PerWorker[dict[str, Any]] | None  # of each worker's optimizer, if that is kept
+    correction: Correction | None
+    charged: bool  # whether the workers' buffers travel with their updates
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether they are steps of plain SGD, which need no stored gradient."""
+        return self.optimizer in (None, _PLAIN_SGD) and not self.correction
+
+
+class Stepper:
+    """Takes each worker through its batches one at a time, with the whole model in this process.
+
+    A subclass raises `ConfigError` in its constructor for the settings that it cannot serve.
+    """
+
+    stages = 1  # the processes over which one worker's model is spread
+    stage: int | None = None  # which of them this is, if the model is spread
+
+    def __init__(self, dispatcher: Dispatcher, batches: Batches, host: Host, settings: Settings) -> None:
+        self.dispatcher, self.batches, self.host, self.settings = dispatcher, batches, host, settings
+        self.world = host.transport  # all the run's processes
+        self.trainable_changed()
+
+    def trainable_changed(self) -> None:
+        """Take up the dispatcher's vectors: at the start, and after it has been flattened again."""
+        self.lender = Lender(self.dispatcher, self.host, bool(self.settings.personal))
+
+    def gradients(self, turns: Turns) -> PerWorker[Tensor]:
+        """Each worker's gradient on its one batch. Every process calls this."""
+        return lambda worker: self._gradient(worker, turns, turns.start(worker))
+
+    def local_updates(self, turns: Turns, steps: LocalSteps) -> PerWorker[Tensor]:
+        """Each worker's weights before its steps, minus its weights after them. Every process calls this."""
+        return lambda worker: self._local_update(worker, turns, turns.start(worker), steps)
+
+    def _gradient(self, worker: int, turns: Turns, at: Tensor | None) -> Tensor:
+        lender = self.lender
+        with lender.lent(worker, turns.group.weight(worker), at, moves=False, charged=False):
+            for batch in self.batches.draw(worker, turns.spans[worker]):
+                lender.log(worker, len(batch[1]), self.dispatcher.batch_loss_with_gradients(batch)[2])
+        return lender.checked(worker, lender.model.gradient)
+
+    def _local_update(self, worker: int, turns: Turns, at: Tensor | None, steps: LocalSteps) -> Tensor:
+        dispatcher, lender, model = self.dispatcher, self.lender, self.lender.model
+        trainable, optimizer = model.trainable, steps.optimizer or _PLAIN_SGD
+        state = steps.state(worker) if steps.state else {}
+        with lender.lent(worker, turns.group.weight(worker), at, moves=True, charged=steps.charged):
+            for batch in self.batches.draw(worker, turns.spans[worker]):
+                if steps.plain:
+                    lender.log(worker, len(batch[1]), dispatcher.batch_step(batch, steps.lr))
+                    continue
+                lender.log(worker, len(batch[1]), dispatcher.batch_loss_with_gradients(batch)[2])
+                with dispatcher.timer("batch.step"):
+                    if steps.correction:
+                        steps.correction(worker, model.weights, model.gradient)
+                    optimizer.step(trainable.weights, trainable.gradient, steps.lr, state, trainable.layout)
+            with dispatcher.timer("batch.step"):
+                torch.sub(lender.server_weights if at is None else at, model.weights, out=lender.update)
+        return lender.checked(worker, lender.update)
+
+    # The processes that it runs on.
+
+    @property
+    def fewest_processes(self) -> int:
+        """Those without which the run cannot start."""
+        return 1
+
+    def most_processes(self) -> int | None:
+        """How many this machine has devices for. None if they compute on its cores."""
+        return None
+
+    def check_processes(self, processes: int) -> None:
+        """Raise `ConfigError` unless the run can work on so many."""
+
+    def connect(self, world: Transport) -> None:
+        """Before the first round, join the processes that hold a copy of the simulation. All of them call this."""
+        self.world = self.host.transport = self.dispatcher.backend.transport = world
+
+    def place(self, workers: Iterable[int]) -> None:
+        """Give these workers their processes, if they may not go to whichever is least busy."""
+
+    # The whole model, of which this process may hold only a stage.
+
+    @property
+    def whole_model(self) -> nn.Module:
+        """A module with all the model's tensors, which may lack their values."""
+        return self.dispatcher.model
+
+    def stage_table(self) -> list[dict[str, Any]]:
+        """What the log says of each stage, if the model is spread."""
+        return []
+
+    def stage_layouts(self) -> list[Layout]:
+        """What each stage trains."""
+        return [self.dispatcher.flat.layout]
+
+    def profile(self) -> ModelProfile:
+        """The sizes of the whole model's tensors, and its FLOPs."""
+        model = self.dispatcher.flat
+        return profile_model(model.module, model.layout, self.dispatcher.sample_inputs())
+
+    def own_part(self, group: Group) -> Group:
+        """The group with which this process's part of the model is aggregated."""
+        return group
+
+    def check_planning(self) -> None:
+        """Raise `ConfigError` if the workers' times cannot be planned ahead."""
+
+    def whole_round(self, play: Callable[[], tuple[Rows, Round]], clock: Clock) -> Rows:
+        """Call `play`, which runs a round on this part, and give the whole model's rows with their modelled time."""
+        rows, record = play()
+        rows["train"]["modelled_seconds"] = [clock.seconds(record)]
+        return rows
+
+    def whole_products(self, products: dict[str, object]) -> dict[str, object]:
+        """What to save for the whole model, from each part's. Only rank 0's result is used."""
+        return products
