@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import asdict
 
 from typer.testing import CliRunner
 
@@ -27,6 +28,7 @@ def write(
     environment=None,
     more=None,
     horizon=None,
+    metrics=None,
 ):
     """A run with an evaluation after every second round. A round sends `sent` bytes up, twice that down."""
     aggregator, rounds = aggregator or {"name": "mean"}, 2 * len(accuracies)
@@ -68,6 +70,7 @@ def write(
             rounds=rounds,
             horizon=horizon or rounds,
             attempt="a",
+            **({"metrics": json.dumps(list(map(asdict, metrics)))} if metrics else {}),
         )
         log.append({"train": train | ({"modelled_seconds": seconds} if seconds else {}), "eval": tested})
     return folder

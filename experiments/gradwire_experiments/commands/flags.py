@@ -18,8 +18,10 @@ SetFlag = Annotated[
     list[str] | None,
     option("KEY=VALUE", "Time the runs with any key of network or compute changed.", "--set"),
 ]
-MetricFlag = Annotated[str | None, option("NAME", "A column of the evaluations. Default: top1_accuracy.")]
-BestFlag = Annotated[str | None, option("max|min", "For a metric that is no accuracy and no loss.")]
+MetricFlag = Annotated[
+    str | None, option("NAME", "A column of the evaluations. Default: the task's first, such as accuracy.")
+]
+BestFlag = Annotated[str | None, option("max|min", "For a metric whose direction the log does not give.")]
 WarmupFlag = Annotated[int, Option(min=0, metavar="N", help="Time the first N rounds like the others.")]
 
 

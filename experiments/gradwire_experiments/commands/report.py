@@ -64,10 +64,9 @@ def report(
     places = [folder.expanduser() for folder in folders]
     places = [place if place.is_dir() else place.parent for place in places]
     out = (out or places[0]).expanduser()
-    evolved = generations.rows(compared)
     if not as_json:  # first, so that it is seen at once, and even if the folder cannot be written
         tables.show(tables.sheet(compared))
-        if by_generation := generations.sheet(evolved):
+        if by_generation := generations.sheet(compared):
             print()
             tables.show(by_generation)
     if write:
@@ -87,7 +86,7 @@ def report(
         listed = [{"folder": str(run.folder), "status": run.status, "message": run.message} for run in runs]
         facts = {
             "methods": compared.rows,
-            "generations": evolved,
+            "generations": generations.rows(compared),
             "notes": notes.notes(compared),
             "runs": listed,
         }

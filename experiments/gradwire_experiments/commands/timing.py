@@ -108,7 +108,7 @@ def timing(
     from gradwire_experiments.timing.tables import show, show_stages
 
     if everyone:
-        show(everyone, written)
+        show(everyone, goal, written)
     for place, each in enumerate(own_times, len(everyone)):
         print(end="\n" * bool(place))
         show_stages(each)

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from gradwire.storage.table import Columns
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report.methods import LEARNING_RATES, Method, methods
-from gradwire_experiments.report.results import AS_LOGGED, COSTS, LOSSES, Run, Timing
+from gradwire_experiments.report.results import AS_LOGGED, COSTS, Run, Timing
 from gradwire_experiments.report.selection import tuned_keys
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import choose, combined, first_at_target, parse_target
 
 Row = dict[str, Any]
 
@@ -29,7 +28,8 @@ class Comparison:
     runs: list[Run]
     methods: list[Method]
     repeats: list[Run]
-    metric: Metric
+    metrics: tuple[Metric, ...]  # all that the runs' logs list
+    metric: Metric  # the one that ranks the methods
     target: float | None
     traffic: str
     timing: Timing
@@ -86,10 +86,8 @@ class Comparison:
 
     def _arrival(self, tested: Columns) -> dict[str, float] | None:
         """The first evaluation that meets the target."""
-        if self.target is None or self.metric.name not in tested:
-            return None
-        met = np.flatnonzero(self.metric.meets(tested[self.metric.name], self.target))
-        return {name: tested[name][met[0]].item() for name in ("round", *COSTS)} if len(met) else None
+        row = None if self.target is None else first_at_target(self.metric, self.target, tested)
+        return None if row is None else {name: tested[name][row].item() for name in ("round", *COSTS)}
 
 
 def compare(
@@ -102,17 +100,11 @@ def compare(
     timing: Timing = AS_LOGGED,
 ) -> Comparison:
     """The arguments are the options of `gradwire report`."""
-    measure = _metric(runs, metric, best)
+    listed, columns = combined(run.metrics for run in runs), {name for run in runs for name in run.tested}
+    measure = choose(listed, columns - {"round", "examples", "validation_examples", *COSTS}, metric, best)
     found, repeats = methods(runs, measure, tuned_keys(runs, tune))
-    goal = _default_target(found, measure) if target is None else measure.target(target)
-    return Comparison(runs, found, repeats, measure, goal, traffic, timing)
-
-
-def _metric(runs: Sequence[Run], name: str | None, best: str | None) -> Metric:
-    known = {column for run in runs for column in run.tested}
-    known -= {"round", "examples", "validation_examples", *COSTS}
-    usual = next((each for each in ("top1_accuracy", *LOSSES) if each in known), "top1_accuracy")
-    return Metric.named(name, best, known) if name else Metric.named(usual, best)
+    goal = _default_target(found, measure) if target is None else parse_target(measure, target)
+    return Comparison(runs, found, repeats, listed, measure, goal, traffic, timing)
 
 
 def _default_target(found: Sequence[Method], metric: Metric) -> float | None:

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.results import figures
-from gradwire_experiments.results.metric import Metric
 
 
 def legend(figure: Figure, shown: Sequence[tuple[Method, dict[str, Any]]]) -> None:

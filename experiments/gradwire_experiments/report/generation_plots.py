@@ -10,36 +10,40 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from gradwire.storage.log import read_log
 from gradwire.storage.table import Columns
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves, furniture, generations
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.pictures import Canvas
 from gradwire_experiments.report.results import Run
 from gradwire_experiments.results import figures, labels
+from gradwire_experiments.results.metric import heading
 
 _MOST_METHODS, _MOST_NAMED_LAYERS = 3, 45
 _PARTS = {"kept": figures.BLUE, "redrawn": figures.VERMILION}
 
 
-def scores(canvas: Canvas, styled: Sequence[tuple[Method, dict[str, Any]]]) -> None:
+def scores(
+    canvas: Canvas, styled: Sequence[tuple[Method, dict[str, Any]]], metrics: Sequence[Metric]
+) -> None:
     """A panel for each network and score, against the generation."""
     shown = [(method, style) for method, style in styled if generations.logged(method)]
     if not shown:
         return
     columns = dict.fromkeys(name for method, _ in shown for name in generations.logged(method)[0])
     panels = [
-        (prefix + name, f"{network} network", title)
-        for name, title in generations.scores(columns).items()
+        (prefix + metric.name, f"{network} network", metric)
+        for metric in generations.shown_metrics(metrics, columns)
         for network, prefix in generations.NETWORKS.items()
-        if prefix + name in columns
+        if prefix + metric.name in columns
     ]
     if not panels:
         return
     caption = "On the test set after each generation. The line is the mean over the seeds, and the band their range."
     with canvas.figure("generations", caption, figures.TEXT_INCHES, 2.0) as figure:
-        first: dict[str, Axes] = {}
-        for n, (column, network, title) in enumerate(panels, start=1):
-            axes = figure.add_subplot(1, len(panels), n, sharey=first.get(title))
-            scale = 100 if "accuracy" in column else 1
+        first: dict[Metric, Axes] = {}
+        for n, (column, network, metric) in enumerate(panels, start=1):
+            axes = figure.add_subplot(1, len(panels), n, sharey=first.get(metric))
+            scale = 100 if metric.percent else 1
             for method, style in shown:
                 if seeds := [own[column] for own in generations.logged(method) if column in own]:
                     y = scale * np.array([values[: min(map(len, seeds))] for values in seeds])
@@ -48,8 +52,8 @@ def scores(canvas: Canvas, styled: Sequence[tuple[Method, dict[str, Any]]]) -> N
                     axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, linewidth=0)
             axes.set(xlabel="Generation", title=network)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-            if first.setdefault(title, axes) is axes:
-                axes.set_ylabel(f"Test {title}" + " accuracy (%)" * (scale > 1))
+            if first.setdefault(metric, axes) is axes:
+                axes.set_ylabel(figures.literal(heading(metric) + " (%)" * metric.percent))
         furniture.legend(figure, shown)
 
 

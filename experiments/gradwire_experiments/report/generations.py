@@ -1,22 +1,22 @@
 """The generations of the runs that had an `[evolution]`: a row for each method and generation."""
 
 import statistics
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, product
 from operator import itemgetter
 
 import numpy as np
 
 from gradwire.storage.table import Columns
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison, Row
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.results import LOSSES
 from gradwire_experiments.report.tables import NOTHING, Sheet, mean_and_deviation
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.metric import loss_among
 
 NETWORKS = {"Dense": "", "Slim": "slim_"}  # and what their columns begin with
-_TITLES = {"top1_accuracy": "top-1", "top5_accuracy": "top-5", **dict.fromkeys(LOSSES, "loss")}
 _SIZES = {"parameters": "Parameters", "flops": "FLOPs"}
 
 
@@ -34,24 +34,25 @@ def rows(comparison: Comparison) -> list[Row]:
     return [{name: row.get(name) for name in names} for row in found]
 
 
-def scores(columns: Collection[str]) -> dict[str, str]:
-    """The columns to show, with their titles: the accuracies, or else the loss."""
-    known = {name: title for name, title in _TITLES.items() if name in columns}
-    return {name: title for name, title in known.items() if name not in LOSSES} or known
+def shown_metrics(metrics: Sequence[Metric], columns: Collection[str]) -> list[Metric]:
+    """Return the metrics that have a column. The loss is left out unless it is the only one."""
+    logged = [metric for metric in metrics if metric.name in columns]
+    return [metric for metric in logged if metric != loss_among(metrics, columns)] or logged
 
 
-def sheet(table: list[Row]) -> Sheet | None:
-    """For people, if there is any generation."""
-    if not table:
+def sheet(comparison: Comparison) -> Sheet | None:
+    """Lay the generations out as a table for people, if any run has them."""
+    if not (table := rows(comparison)):
         return None
-    titles = {name: title.capitalize() for name, title in scores(table[0]).items()}
+    metrics = {metric.name: metric for metric in shown_metrics(comparison.metrics, table[0])}
+    titles = {name: printable(m.title[:1].upper() + m.title[1:]) for name, m in metrics.items()}
     titles |= {name: title for name, title in _SIZES.items() if name in table[0]}
     cells = [
         [
             row["method"],
             network.lower(),
             str(row["generation"]),
-            *(_cell(row, prefix + name) for name in titles),
+            *(_cell(row, prefix + name, metrics.get(name)) for name in titles),
         ]
         for _, own in groupby(table, itemgetter("method"))
         for (network, prefix), row in product(NETWORKS.items(), own)
@@ -78,10 +79,7 @@ def _rows(method: Method) -> Iterator[Row]:
         yield row
 
 
-def _cell(row: Row, name: str) -> str:
-    value = row.get(name)
-    if value is None:
+def _cell(row: Row, column: str, metric: Metric | None) -> str:
+    if (value := row.get(column)) is None:
         return NOTHING
-    if name.endswith(tuple(_SIZES)):
-        return f"{value:,.0f}"
-    return mean_and_deviation(Metric(name, "loss" not in name), value, row.get(f"{name}_std"))
+    return mean_and_deviation(metric, value, row.get(f"{column}_std")) if metric else f"{value:,.0f}"

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire_experiments.report.results import LOSSES, Run
+from gradwire.task.metrics import Metric
+from gradwire_experiments.report.results import Run
 from gradwire_experiments.report.versions import versions
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.finding import STATUSES
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import VALIDATION
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without
@@ -121,7 +122,7 @@ def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str
 
     Without that rule, a rate at which only the lucky seeds survive would win.
     """
-    column = f"validation_{metric.name}"
+    column = VALIDATION + metric.name
     validated = [column in run.tested for each in candidates for run in each.finished if run.tested]
     column = column if validated and all(validated) else metric.name
     scored = [each for each in candidates if each.scores(column)]
@@ -130,7 +131,8 @@ def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str
     fewest = min(each.share("diverged") for each in scored)
     stable = [each for each in scored if each.share("diverged") == fewest]
     common = set.intersection(*(set(each.scores(column)) for each in stable))
-    losses = [f"validation_{name}" if column.startswith("validation_") else name for name in LOSSES]
+    prefix = VALIDATION * column.startswith(VALIDATION)
+    losses = sorted({prefix + run.loss.name for each in stable for run in each.finished if run.loss})
 
     def mean(candidate: Candidate, name: str) -> float:
         values = [value for seed, value in candidate.scores(name).items() if not common or seed in common]

@@ -15,6 +15,7 @@ from gradwire_experiments.report.methods import tally
 from gradwire_experiments.report.pictures import Picture
 from gradwire_experiments.report.tables import NOTHING, Sheet
 from gradwire_experiments.results import labels
+from gradwire_experiments.results.metric import formatted, heading
 
 
 def page(
@@ -35,7 +36,7 @@ def page(
             "message": labels.printable(run.message),
             "chosen": id(run) in chosen,
             "rounds": f"{run.totals.get('round', 0):,}",
-            "score": NOTHING if (score := run.final(metric.name)) is None else metric.show(score),
+            "score": NOTHING if (score := run.final(metric.name)) is None else formatted(metric, score),
             "config": _lines(run.config),
             "environment": _lines(run.environment),
         }
@@ -48,7 +49,7 @@ def page(
         generations=generations,
         pictures=pictures,
         most_lines=curves.MOST_LINES,
-        metric=metric.title,
+        metric=heading(metric),
         runs=runs,
         version=version("gradwire"),
     )

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -12,14 +13,15 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from gradwire import Bandwidth, GradwireError
 from gradwire.storage.log import read_log
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves, furniture, generation_plots, partition_plot
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import LEARNING_RATES, Method
 from gradwire_experiments.report.pictures import Canvas, Picture
-from gradwire_experiments.report.results import LOSSES, Run, Timing
+from gradwire_experiments.report.results import Run, Timing
 from gradwire_experiments.report.tables import BYTES_TITLES
 from gradwire_experiments.results import figures, labels
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import heading
 from gradwire_experiments.timing.analysis import Prediction
 from gradwire_experiments.timing.logged import LoggedRun
 from gradwire_experiments.timing.plots import draw_split
@@ -55,18 +57,18 @@ class Plots:
         metric, runs, canvas = self._comparison.metric, self._comparison.runs, self._canvas
         band = "The line is the mean over the seeds, and the band their range."
         points = f"{band} A point is the mean since the one before."
-        loss = next((name for name in LOSSES if any(name in run.tested for run in runs)), LOSSES[0])
-        scored = partial(
-            self._curves, "accuracy" if metric.percent else "metric", "tested", metric, metric.title, band
-        )
+        loss = next((run.loss for run in runs if run.loss), self._comparison.metrics[-1])
+        training_loss, name = replace(loss, name="training_loss"), "accuracy" if metric.percent else "metric"
+        styled = list(zip(self._methods, self._styles, strict=True))
         pictures = canvas.draw(
             [
-                partial(generation_plots.scores, canvas, list(zip(self._methods, self._styles, strict=True))),
+                partial(generation_plots.scores, canvas, styled, self._comparison.metrics),
                 partial(generation_plots.magnitudes, canvas, self._methods),
-                *[scored] * (metric.name != loss),
-                partial(self._curves, "loss", "tested", Metric(loss, False), "Test loss", band),
+                *[partial(self._curves, name, "tested", metric, heading(metric), band)]
+                * (metric.name != loss.name),
+                partial(self._curves, "loss", "tested", loss, heading(loss), band),
                 partial(
-                    self._curves, "training_loss", "trained", Metric("loss", False), "Training loss", points
+                    self._curves, "training_loss", "trained", training_loss, f"Training {loss.title}", points
                 ),
                 *(self._frontier, self._learning_rates, self._time),
                 partial(partition_plot.draw, canvas, self._methods),
@@ -132,7 +134,7 @@ class Plots:
         )
         points = [(comparison.sent(row), scale * row["mean"]) for _, row in scored]
         caption = (
-            f"{metric.title} at the end against the whole run's traffic, with the standard deviation over the "
+            f"{heading(metric)} at the end against the whole run's traffic, with the standard deviation over the "
             "seeds. No method is better in both than those on the grey line."
         )
         with self._canvas.figure("frontier", caption, figures.COLUMN_INCHES, 2.2) as figure:
@@ -152,7 +154,7 @@ class Plots:
                     spread = row["std"] and scale * row["std"]
                     axes.errorbar(*point, yerr=spread or None, elinewidth=0.9, capsize=2, **named[-1][1])
             axes.set(xlabel=f"{BYTES_TITLES[comparison.traffic]}, whole run")
-            axes.set_ylabel(figures.literal(metric.title + " (%)" * metric.percent))
+            axes.set_ylabel(figures.literal(heading(metric) + " (%)" * metric.percent))
             axes.margins(x=0.08, y=0.08)
             furniture.x_axis(axes, [x for x, _ in points], "bytes")
             furniture.legend(figure, named)
@@ -166,8 +168,8 @@ class Plots:
         ]
         if not shown:
             return
-        titles = {Metric(str(method.judged_by), True).title for method, _ in shown}
-        title = titles.pop() if len(titles) == 1 else f"Validation or {metric.title.lower()}"
+        titles = {heading(replace(metric, name=str(method.judged_by))) for method, _ in shown}
+        title = titles.pop() if len(titles) == 1 else f"Validation or {heading(metric).lower()}"
         caption = (
             f"{title} at each learning rate, over the finished seeds. A ring marks the chosen rate, "
             "and a cross at the foot a rate at which a seed diverged."

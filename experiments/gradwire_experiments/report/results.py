@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradwire.storage.table import Columns
+from gradwire.task.metrics import Metric
 from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.results.finding import Found, find
+from gradwire_experiments.results.metric import loss_among, metrics_of
 from gradwire_experiments.results.stored_configs import Defaults, completed, merged
 from gradwire_experiments.timing.logged import Setup
 from gradwire_experiments.timing.retiming import retimed
 
 COSTS = ("bytes_up", "bytes_down", "modelled_seconds", "seconds")  # of each round, so they add up
-LOSSES = ("cross_entropy_loss", "loss")
 _LOSS_POINTS, _LOSS_ROUNDS = 50, 5  # at most so many points, each the mean of at least so many rounds
 _SLOW_START_SECONDS, _SLOW_START_SHARE = 0.05, 0.05  # by which a first round may exceed the usual one
 
@@ -43,12 +44,14 @@ class Run:
     config: dict[str, Any]
     defaults: Defaults = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    metrics: tuple[Metric, ...] = ()  # as its log lists them
+    loss: Metric | None = None  # the one of them that it minimised
     corrections: str = ""  # those that bear on it and that it was trained with
     horizon: int | None = None  # the length of its schedule, if the first release extended it beyond that
     slow_start: bool = False  # its first round was slow enough to distort its modelled time
     totals: dict[str, float] = field(default_factory=dict)  # `round`, `COSTS` and `dense_bytes`
     tested: Columns = field(default_factory=dict)
-    trained: Columns = field(default_factory=dict)  # with `loss`, its mean since the row before
+    trained: Columns = field(default_factory=dict)  # with `training_loss`, the mean since the row before
     generations: Columns = field(default_factory=dict)  # the log's table, if the run has an `[evolution]`
 
     @property
@@ -77,6 +80,15 @@ def read(
     )
 
 
+def _smoothed(rounds: Any, losses: Any) -> tuple[Any, Any]:
+    """Cut the rounds into spans, and return each span's last round and its mean loss."""
+    span = max(-(-len(rounds) // _LOSS_POINTS), min(_LOSS_ROUNDS, len(rounds) // 10))
+    starts, known = np.arange(0, len(rounds), span), np.isfinite(losses)  # a skipped round has no loss
+    with np.errstate(invalid="ignore"):
+        means = np.add.reduceat(np.where(known, losses, 0), starts) / np.add.reduceat(1 * known, starts)
+    return rounds[np.append(starts[1:], len(rounds)) - 1], means
+
+
 def complete(runs: list[Run]) -> list[Run]:
     """Give each run's config the keys that were added after it, as far as the others know them."""
     defaults = merged(run.defaults for run in runs)
@@ -102,7 +114,7 @@ def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
         run.config = run.config | {"network": setup.network.table(), "compute": setup.compute.table()}
     if log is None:
         return run
-    run.environment = log.environment
+    run.environment, run.metrics = log.environment, metrics_of(log)
     run.corrections = "+".join(json.loads(log.attributes.get("corrections", "[]")))
     run.generations = log.tables.get("generations", {})
     if log.attributes["horizon"] != log.attributes["rounds"] and "evolution" not in run.config:
@@ -118,19 +130,12 @@ def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     run.slow_start = bool(excess > max(_SLOW_START_SECONDS, _SLOW_START_SHARE * seconds.sum()))
     run.totals = {name: train[name].sum().item() for name in COSTS} | {"round": int(rounds[-1])}
     run.totals["dense_bytes"] = int(ModelProfile.from_table(log.model).dense_bytes(rounds) @ train["cohort"])
+    loss = run.loss = loss_among(run.metrics, train | tested)
     if len(tested.get("round", ())):
         run.tested = tested | running_totals(train, tested["round"])
-        if run.finished and any(name in tested and run.final(name) is None for name in LOSSES):
+        if run.finished and loss and loss.name in tested and run.final(loss.name) is None:
             run.status, run.message = "diverged", "it ran to the end, but its last test loss is not finite."
-    if loss := next((name for name in LOSSES if name in train), None):
-        starts = np.arange(
-            0, len(rounds), max(-(-len(rounds) // _LOSS_POINTS), min(_LOSS_ROUNDS, len(rounds) // 10))
-        )
-        ends = rounds[np.append(starts[1:], len(rounds)) - 1]
-        known = np.isfinite(train[loss])  # a skipped round has no loss
-        with np.errstate(invalid="ignore"):
-            means = np.add.reduceat(np.where(known, train[loss], 0), starts) / np.add.reduceat(
-                1 * known, starts
-            )
-        run.trained = {"round": ends, "loss": means} | running_totals(train, ends)
+    if loss and loss.name in train:
+        ends, means = _smoothed(rounds, train[loss.name])
+        run.trained = {"round": ends, "training_loss": means} | running_totals(train, ends)
     return run

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradwire.config.units import Seconds, Size
+from gradwire.task.metrics import Metric
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.notes import notes as cautions
 from gradwire_experiments.results.labels import printable, short, shown
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import formatted, heading
 from gradwire_experiments.results.terminal import print_table
 
 NOTHING, EDGE = "–", "†"
@@ -32,25 +33,18 @@ class Sheet:
 
 def sheet(comparison: Comparison) -> Sheet:
     """What every format but CSV shows."""
-    metric, traffic = comparison.metric, BYTES_TITLES[comparison.traffic]
-    header = [
-        "Method",
-        *(printable(short(key)) for key in comparison.tuned),
-        "Seeds",
-        metric.title,
-        traffic,
-        "Ratio",
-    ]
+    metric, traffic, name = comparison.metric, BYTES_TITLES[comparison.traffic], heading(comparison.metric)
+    header = ["Method", *(printable(short(key)) for key in comparison.tuned), "Seeds", name, traffic, "Ratio"]
     pairs = list(zip(comparison.methods, comparison.rows, strict=True))
     rows = [_results(comparison, method, row) for method, row in pairs]
     split, title = len(header), ""
     notes = [
-        f"{metric.title} is that of the last round: the mean ± standard deviation over the finished seeds. "
+        f"{name} is that of the last round: the mean ± standard deviation over the finished seeds. "
         "Ratio is the float32 updates' bytes over the bytes sent up."
     ]
     if comparison.target is not None:
-        value = f"{100 * comparison.target:.10g}%" if metric.percent else metric.show(comparison.target)
-        title = f"To {metric.title[0].lower()}{metric.title[1:]} {value}"
+        value = f"{100 * comparison.target:.10g}%" if metric.percent else formatted(metric, comparison.target)
+        title = f"To {name[0].lower()}{name[1:]} {value}"
         header += ["Reached", "Rounds", traffic, "Time"]
         rows = [cells + _arrival(comparison, row) for cells, row in zip(rows, comparison.rows, strict=True)]
         notes[0] += " Rounds, bytes and modelled time to the target are means over the seeds that reached it."
@@ -80,10 +74,10 @@ def _results(comparison: Comparison, method: Method, row: Row) -> list[str]:
 def mean_and_deviation(metric: Metric, mean: float, deviation: float | None) -> str:
     """A score over some seeds. One seed has no deviation."""
     if deviation is None:
-        return metric.show(mean)
+        return formatted(metric, mean)
     if metric.percent:
         return f"{100 * mean:.2f} ± {100 * deviation:.2f}%"
-    return f"{metric.show(mean)} ± {deviation:#.2g}".removesuffix(".")
+    return f"{formatted(metric, mean)} ± {deviation:#.2g}".removesuffix(".")
 
 
 def _arrival(comparison: Comparison, row: Row) -> list[str]:

@@ -16,7 +16,7 @@ def write(comparison: Comparison, out: Path, title: str) -> None:
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     evolved = generations.rows(comparison)
-    by_generation, texts = generations.sheet(evolved), dict[Path, str]()
+    by_generation, texts = generations.sheet(comparison), dict[Path, str]()
     for name, rows, own in (("table", comparison.rows, sheet), ("generations", evolved, by_generation)):
         paths = [folder / f"{name}.{suffix}" for suffix in ("csv", "md", "tex")]
         if own:

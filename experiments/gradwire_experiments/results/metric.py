@@ -1,69 +1,89 @@
-"""A column of the `eval` table, as `--metric`, `--best` and `--target` choose it."""
+"""The metrics that a log lists, and how `--metric`, `--best` and `--target` choose among them."""
 
+import json
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from gradwire.config.options import convert
 from gradwire.errors import ConfigError, suggest
+from gradwire.task.metrics import USUAL_METRICS, Metric, headline
 from gradwire_experiments.results.labels import printable
 
-_TITLES = {"top1_accuracy": "accuracy", "top5_accuracy": "top-5 accuracy", "cross_entropy_loss": "loss"}
+if TYPE_CHECKING:
+    from gradwire.storage.log import Log
+
+VALIDATION = "validation_"  # the prefix of the columns that are measured on the validation set
 _ROUNDING = 2e-7  # of a float32 mean: 80 of 100 is 80%, however it was rounded
 
 
-@dataclass(frozen=True)
-class Metric:
-    """Its name, and whether more of it is better."""
+def metrics_of(log: "Log") -> tuple[Metric, ...]:
+    """Return the metrics of a run's task, with the most important first and the loss last."""
+    listed = json.loads(log.attributes.get("metrics", "[]"))
+    return tuple(Metric(m["name"], m["title"], m["rises"], m["percent"]) for m in listed) or USUAL_METRICS
 
-    name: str
-    rises: bool
 
-    @classmethod
-    def named(cls, name: str, best: str | None = None, known: Collection[str] | None = None) -> Self:
-        """One of the `known` columns. Only an accuracy or a loss can do without `best`."""
-        if known is not None and name not in known:
-            raise ConfigError(f'no run has an evaluation of "{name}". {suggest(name, known)}', "--metric")
-        if best is not None:
-            return cls(name, convert("--best", Literal["max", "min"], best) == "max")
-        if ("loss" in name) == ("accuracy" in name and not name.endswith("_std")):
-            raise ConfigError(f'is more "{name}" better, or less? Add --best max or --best min.', "--metric")
-        return cls(name, "loss" not in name)
+def combined(lists: Iterable[Sequence[Metric]]) -> tuple[Metric, ...]:
+    """Merge several runs' metrics into one list, in which each name comes once and the losses are last."""
+    places = [(metric is own[-1], metric) for own in lists for metric in own]
+    by_name: dict[str, Metric] = {}
+    for _, metric in sorted(places, key=lambda place: place[0]):
+        by_name.setdefault(metric.name, metric)
+    return tuple(by_name.values()) or USUAL_METRICS
 
-    @property
-    def percent(self) -> bool:
-        """Whether it is a fraction that is shown as a percentage."""
-        return "accuracy" in self.name
 
-    @property
-    def sign(self) -> int:
-        """The factor that makes more of it better."""
-        return 1 if self.rises else -1
+def loss_among(metrics: Sequence[Metric], columns: Container[str]) -> Metric | None:
+    """Return the loss, which is the last falling metric that has a column."""
+    return headline((metric for metric in reversed(metrics) if not metric.rises), columns)
 
-    @property
-    def title(self) -> str:
-        """For a heading or an axis."""
-        own = self.name.removeprefix("validation_")
-        return printable(f"{'Test' if own == self.name else 'Validation'} {_TITLES.get(own, own)}")
 
-    def show(self, value: float) -> str:
-        """With as many digits as a paper would print."""
-        return f"{value:.2%}" if self.percent else f"{value:#.4g}".removesuffix(".")
+def metric_for(column: str, metrics: Iterable[Metric]) -> Metric:
+    """Describe a column as the task does. An unlisted one goes by the words "accuracy" and "loss" in its name."""
+    name = column.removeprefix(VALIDATION)
+    unlisted = Metric(name, name, rises="loss" not in name, percent="accuracy" in name)
+    return replace(next((metric for metric in metrics if metric.name == name), unlisted), name=column)
 
-    def target(self, text: str) -> float:
-        """The value that "0.8" or "80%" stands for."""
-        try:
-            value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or (self.percent and not 0 <= value <= 1):
-            example = "0.8 or 80%" if self.percent else "0.5"
-            raise ConfigError(
-                f'expected a value of {self.name}, such as {example}, not "{text}".', "--target"
-            )
-        return value
 
-    def meets(self, values: Any, target: float) -> Any:
-        """Which of these values are good enough."""
-        return self.sign * (values - target) >= -_ROUNDING * abs(target)
+def choose(metrics: Sequence[Metric], columns: Collection[str], name: str | None, best: str | None) -> Metric:
+    """Return the metric that `--metric` names, or else the task's headline, in the direction of `--best`."""
+    if name and name not in columns:
+        raise ConfigError(f'no run has an evaluation of "{name}". {suggest(name, columns)}', "--metric")
+    name = name or (headline(metrics, columns) or metrics[0]).name
+    metric = metric_for(name, metrics)
+    if best is not None:
+        return replace(metric, rises=convert("--best", Literal["max", "min"], best) == "max")
+    listed = any(each.name == name.removeprefix(VALIDATION) for each in metrics)
+    if not listed and ("loss" in name) == ("accuracy" in name and not name.endswith("_std")):
+        raise ConfigError(f'is more "{name}" better, or less? Add --best max or --best min.', "--metric")
+    return metric
+
+
+def heading(metric: Metric) -> str:
+    """Name a metric of the table `eval` for a heading or an axis, as in "Test accuracy"."""
+    return printable(f"{'Validation' if metric.name.startswith(VALIDATION) else 'Test'} {metric.title}")
+
+
+def formatted(metric: Metric, value: float) -> str:
+    """Write a value with as many digits as a paper would print."""
+    return f"{value:.2%}" if metric.percent else f"{value:#.4g}".removesuffix(".")
+
+
+def parse_target(metric: Metric, text: str) -> float:
+    """Return the value that a `--target` such as "0.8" or "80%" stands for."""
+    try:
+        value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value) or (metric.percent and not 0 <= value <= 1):
+        example = "0.8 or 80%" if metric.percent else "0.5"
+        raise ConfigError(f'expected a value of {metric.name}, such as {example}, not "{text}".', "--target")
+    return value
+
+
+def first_at_target(metric: Metric, target: float, evaluations: dict[str, Any]) -> int | None:
+    """Return the index of the first evaluation that is at least as good as the target, if there is one."""
+    if metric.name not in evaluations:
+        return None
+    met = metric.sign * (evaluations[metric.name] - target) >= -_ROUNDING * abs(target)
+    return int(met.argmax()) if met.any() else None

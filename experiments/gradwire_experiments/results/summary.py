@@ -3,9 +3,13 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from gradwire.task.metrics import USUAL_METRICS, Metric, headline
+from gradwire_experiments.results.metric import formatted, loss_among, metric_for, metrics_of
 
 if TYPE_CHECKING:
     from gradwire.storage.log import Log
@@ -47,6 +51,7 @@ def summarise(log: "Log") -> dict[str, Any]:
         "network": log.config["network"],
         "rounds": len(train["round"]),
         "skipped_rounds": int(train["skipped"].sum()),
+        "metrics": [asdict(metric) for metric in metrics_of(log)],
         "eval": {name: _finite(value) for name, value in last.items()},
         **({"best": {name: _finite(value) for name, value in best.items()}} if best else {}),
         **totals,
@@ -74,7 +79,7 @@ def text(facts: Mapping[str, Any]) -> str:
     from gradwire.config.units import Seconds, Size
 
     tested, network, parts = facts["eval"], facts["network"], facts["time_seconds"]
-    lines = {}
+    metrics, lines = [Metric(**each) for each in facts["metrics"]], {}
     for title, prefix in (("test", ""), ("validation", "validation_")):
         if f"{prefix}examples" in tested:
             own = {
@@ -82,18 +87,22 @@ def text(facts: Mapping[str, Any]) -> str:
                 for n, v in tested.items()
                 if n.startswith("validation_") == bool(prefix)
             }
-            shown = {n: v for n, v in own.items() if n != "examples" and not n.startswith("client_")}
-            lines[title] = f"{scores(shown, every=True)}  ({own['examples']:,} examples)"
+            names = [metric.name for metric in _main_metrics(metrics, own)]
+            names += [n for n in own if n not in (*names, "examples") and not n.startswith("client_")]
+            every = _titled(own, (metric_for(name, metrics) for name in names))
+            lines[title] = f"{every}  ({own['examples']:,} examples)"
     if best := facts.get("best"):
         split = "validation" if "validation_examples" in best else "test"
-        lines["best.pt"] = f"{scores(best)}  (round {best['round']:,}, chosen on the {split} set)"
+        lines["best.pt"] = (
+            f"{scores(best, metrics=metrics)}  (round {best['round']:,}, chosen on the {split} set)"
+        )
     if "client_accuracy_mean" in tested:
         mean, spread, worst = (tested[f"client_accuracy_{name}"] for name in ("mean", "std", "worst_tenth"))
         lines["clients"] = f"accuracy {mean:.2%} ± {spread:.2%}, worst tenth {worst:.2%}"
     for row in facts.get("generations", ()):
         slim = {name.removeprefix("slim_"): value for name, value in row.items() if name.startswith("slim_")}
         lines[f"gen. {row['generation']}"] = "  ".join(
-            f"{title} {scores(own, brief=True)} ({own['parameters']:,} parameters)"
+            f"{title} {scores(own, brief=True, metrics=metrics)} ({own['parameters']:,} parameters)"
             for title, own in (("dense", row), ("slim", slim))
             if own
         )
@@ -142,18 +151,26 @@ def describe(config: Mapping[str, Any]) -> str:
     return f"{model} on {data}: {algorithm} with {aggregator}{feedback}, {workers}"
 
 
-def scores(values: Mapping[str, float | None], *, brief: bool = False, every: bool = False) -> str:
-    """The loss and the accuracy; one of them if `brief`, and the other metrics too if `every`."""
-    titles = {"top1_accuracy": "accuracy", "cross_entropy_loss": "loss", "loss": "loss"}
-    titles |= {
-        name: name.replace("top5_accuracy", "top-5") for name in values if every and name not in titles
-    }
-    shown = [
-        f"{title} {format(math.nan if values[name] is None else values[name], '.2%' if 'accuracy' in name else '#.4g')}"
-        for name, title in titles.items()
-        if name in values
-    ]
-    return shown[0].removeprefix("accuracy ") if brief else "  ".join(shown)
+def scores(
+    row: Mapping[str, float | None], brief: bool = False, metrics: Sequence[Metric] = USUAL_METRICS
+) -> str:
+    """Write a row's headline metric and its loss. With `brief`, write the first alone, and an accuracy untitled."""
+    shown = _main_metrics(metrics, row)[: 1 if brief else None]
+    if brief and shown and shown[0].percent and shown[0].rises:
+        return _value(row, shown[0])
+    return _titled(row, shown)
+
+
+def _main_metrics(metrics: Sequence[Metric], row: Mapping[str, Any]) -> list[Metric]:
+    return [metric for metric in dict.fromkeys([headline(metrics, row), loss_among(metrics, row)]) if metric]
+
+
+def _titled(row: Mapping[str, float | None], metrics: Iterable[Metric]) -> str:
+    return "  ".join(f"{metric.title} {_value(row, metric)}" for metric in metrics)
+
+
+def _value(row: Mapping[str, float | None], metric: Metric) -> str:
+    return formatted(metric, math.nan if (value := row[metric.name]) is None else value)
 
 
 def _rows(columns: Mapping[str, Any]) -> list[dict[str, float | None]]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradwire import Bandwidth, ConfigError, Log, Seconds
+from gradwire.task.metrics import Metric, headline
 from gradwire.timing.rounds import Rounds
 from gradwire_experiments.results import labels
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import choose, combined, first_at_target, metrics_of, parse_target
 from gradwire_experiments.results.stored_configs import defaults_in, merged
 from gradwire_experiments.timing.logged import LoggedRun, Setup
 from gradwire_experiments.timing.retiming import PARTS, Columns, Retimer
@@ -36,14 +37,16 @@ class Target:
 
     @classmethod
     def of(cls, logs: Sequence[Log], name: str | None, best: str | None, text: str | None) -> "Target | None":
-        """What the user asked for; by default, the best top-1 accuracy that every finished run reaches."""
+        """Return the user's target, or else the best value of the headline metric that every finished run reaches."""
         tested = [log for log in logs if len(log.tables.get("eval", {}).get("round", ()))]
         known = {column for log in tested for column in log.tables["eval"]} - {"round", "examples"}
-        if not (name or text or "top1_accuracy" in known):
+        listed = combined(map(metrics_of, logs))
+        default = headline(listed, known)
+        if not (name or text or default):
             return None
-        metric = Metric.named(name or "top1_accuracy", best, known)
+        metric = choose(listed, known, name or (default or listed[0]).name, best)
         if text is not None:
-            return cls(metric, metric.target(text))
+            return cls(metric, parse_target(metric, text))
         # One run that diverged, or has just begun, would put the target at chance.
         tables = [log.tables["eval"] for log in [log for log in tested if log.status == "finished"] or tested]
         columns = [metric.sign * table[metric.name] for table in tables if metric.name in table]
@@ -76,10 +79,10 @@ class Prediction:
     def rounds_to(self, target: Target | None) -> int | None:
         """The first evaluation that meets the target, if the log still tells."""
         table = self.run.log.tables.get("eval", {})
-        if not (target and self.trains_the_same and target.metric.name in table):
+        if not (target and self.trains_the_same):
             return None
-        met = table["round"][target.metric.meets(table[target.metric.name], target.value)]
-        return int(met[0]) if len(met) else None
+        row = first_at_target(target.metric, target.value, table)
+        return None if row is None else int(table["round"][row])
 
     def seconds_at(self, rounds: int | None = None, dense: bool = False) -> Callable[[float], float]:
         """As a function of the bandwidth: the time of the mean round, or of the first so many."""

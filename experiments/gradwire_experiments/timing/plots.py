@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, PercentFormatter
 
 from gradwire_experiments.results import figures, labels
+from gradwire_experiments.results.metric import heading
 from gradwire_experiments.timing.analysis import BANDWIDTHS, Prediction, Target
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import Findings, time_unit
@@ -125,7 +126,7 @@ def _progress(
         axes.axhline(target.value, color="grey", linewidth=0.8, linestyle="--")
         for _, seconds, values, style in shown:
             lines += axes.plot(seconds / scale, values, markevery=max(len(values) // 10, 1), **style)
-        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(target.metric.title))
+        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(heading(target.metric)))
         if max(ends) > 10 * min(ends) > 0:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")

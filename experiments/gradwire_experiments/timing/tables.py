@@ -6,13 +6,15 @@ from typing import Any
 
 from gradwire import Bandwidth, Seconds, Size
 from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.metric import formatted
 from gradwire_experiments.results.terminal import print_table
+from gradwire_experiments.timing.analysis import Target
 from gradwire_experiments.timing.retiming import PARTS
 
 Findings = dict[str, Any]
 
 
-def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
+def show(everyone: Sequence[Findings], target: Target | None, written: Sequence[Path]) -> None:
     """Print the tables, with a row for each run, and then the notes."""
     setups = [describe(each) for each in everyone]
     for setup in dict.fromkeys(setups):
@@ -31,10 +33,10 @@ def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
     rows = [(each, [_number(value / scale) for value in values]) for each, values in splits]
     table(f"The mean round, in {unit}", [*header, "total"], rows)
 
-    if target := everyone[0]["target"]:
-        value = f"{target['value']:.2%}" if "accuracy" in target["metric"] else f"{target['value']:.4g}"
+    if target:
+        goal = f"{printable(target.metric.name)} {formatted(target.metric, target.value)}"
         rows = [(each, _arrival(each)) for each in everyone if each["predicts_accuracy"]]
-        table(f"Time to {printable(target['metric'])} {value}", ["rounds", "time", "whole run"], rows)
+        table(f"Time to {goal}", ["rounds", "time", "whole run"], rows)
 
     rows = [(each, _crossings(each["break_even"])) for each in everyone if each["break_even"]]
     table("Faster than dense", ["per round", "to the target", "dense is"], rows)
