@@ -1,25 +1,18 @@
 """Saving a report's figures, as PDF for a paper and as PNG for the page too, with as little drawing as will do."""
 
-import atexit
 import io
 import multiprocessing
-import shutil
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-import matplotlib as mpl
 import matplotlib.backends.backend_agg
-import matplotlib.backends.backend_pdf  # once, and not in each forked process
-from fontTools.ttLib import TTFont
-from matplotlib import font_manager
+import matplotlib.backends.backend_pdf  # noqa: F401  # once, and not in each forked process
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
@@ -64,12 +57,11 @@ class Canvas:
     def draw(self, jobs: Sequence[Job]) -> list[Picture]:
         """The jobs' figures, in their order. Where it is safe to fork, all the cores draw."""
         cores = limits.cores() if sys.platform == "linux" else 1
-        with mpl.rc_context({"font.family": _font()}):
-            if cores == 1 or threading.active_count() > 1:
-                return [picture for job in jobs for picture in self.run(job)]
-            fork = multiprocessing.get_context("fork")
-            with ProcessPoolExecutor(min(cores, len(jobs)), fork, _inherit, (self, jobs)) as pool:
-                return [picture for drawn in pool.map(_run, range(len(jobs))) for picture in drawn]
+        if cores == 1 or threading.active_count() > 1:
+            return [picture for job in jobs for picture in self.run(job)]
+        fork = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(min(cores, len(jobs)), fork, _inherit, (self, jobs)) as pool:
+            return [picture for drawn in pool.map(_run, range(len(jobs))) for picture in drawn]
 
     def run(self, job: Job) -> list[Picture]:
         """One job's figures."""
@@ -78,28 +70,6 @@ class Canvas:
             warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
             job()
         return self._pictures
-
-
-def _font() -> list[str]:
-    """The user's own font, or else matplotlib's in its light form."""
-    chosen: list[str] = mpl.rcParams["font.family"]
-    if chosen == ["sans-serif"] and mpl.rcParams["font.sans-serif"][0] == "DejaVu Sans":
-        with suppress(OSError):
-            return [_light_font()]
-    return chosen
-
-
-@cache
-def _light_font() -> str:
-    """DejaVu Sans without its rules for ligatures and formulas. Embedding those takes longer than drawing a PDF."""
-    name, folder = "DejaVu Sans for reports", tempfile.mkdtemp(prefix="gradwire-font-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with TTFont(Path(mpl.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), lazy=True) as font:
-        for table in {"GSUB", "GPOS", "GDEF", "MATH"} & set(font.keys()):
-            del font[table]  # its table `kern` still spaces the letters
-        font.save(path := str(Path(folder, "font.ttf")))
-    font_manager.fontManager.ttflist.append(font_manager.FontEntry(fname=path, name=name, size="scalable"))
-    return name
 
 
 def _lay_out(figure: Figure) -> None:
