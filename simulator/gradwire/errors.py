@@ -22,7 +22,15 @@ class ConfigError(GradwireError, ValueError):
 
     def within(self, table: str) -> "ConfigError":
         """The same error, as seen from outside the table that holds its key."""
-        return ConfigError(self.problem, f"{table}.{self.key}" if self.key else table)
+        return self.at(f"{table}.{self.key}" if self.key else table)
+
+    def at(self, key: str) -> "ConfigError":
+        """The same error, of the same class, under another key."""
+        return type(self)(self.problem, key)
+
+
+class UnknownOption(ConfigError):
+    """A table has a key that it does not take."""
 
 
 class DataError(GradwireError):

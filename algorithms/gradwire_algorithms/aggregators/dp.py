@@ -99,9 +99,9 @@ def _one_round(rate: float, noise_multiplier: float) -> Any:
     from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
 
     # The library warns of each order that it leaves out, which never makes epsilon smaller.
-    logging.getLogger("absl").addFilter(_is_not_a_left_out_order)
-    return rdp.RdpAccountant().compose(PoissonSampledDpEvent(rate, GaussianDpEvent(noise_multiplier)))
-
-
-def _is_not_a_left_out_order(record: logging.LogRecord) -> bool:
-    return "Excluding this order" not in str(record.msg)
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return rdp.RdpAccountant().compose(PoissonSampledDpEvent(rate, GaussianDpEvent(noise_multiplier)))
+    finally:
+        logger.disabled = was_disabled

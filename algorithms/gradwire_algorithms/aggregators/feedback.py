@@ -60,7 +60,7 @@ def contracting(rule: Aggregator) -> Aggregator:
             try:
                 changed: dict[str, Any] = {key: contracting(nested)}
             except ConfigError as error:
-                raise ConfigError(error.problem, key) from None
+                raise error.at(key) from None
             rule = rule if changed[key] is nested else replace(rule, **changed)
     return rule
 

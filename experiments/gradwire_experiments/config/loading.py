@@ -10,7 +10,7 @@ from typing import Any
 
 from gradwire.config import registry
 from gradwire.config.options import option_types
-from gradwire.errors import ConfigError, StorageError
+from gradwire.errors import ConfigError, StorageError, UnknownOption
 from gradwire.storage.log import read_log
 from gradwire_experiments.config import config_files, own_code
 from gradwire_experiments.config.overrides import Edit, Overrides, apply, dropped, parse
@@ -20,8 +20,6 @@ from gradwire_experiments.results.labels import flatten, printable
 from gradwire_experiments.results.stored_configs import is_of_first_release
 
 ConfigLike = Config | Mapping[str, Any] | Path | str | None
-
-_UNKNOWN = "no such option"
 
 
 def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
@@ -78,11 +76,11 @@ def build(
         if error.key in edit.kept and not stored:
             plugin = error.key.rpartition(".")[0]
             advice = f"It was kept when the name changed. To start from the defaults, write '{plugin}={{name=...}}'."
-            raise ConfigError(f"{error.problem} {advice}", error.key) from None
+            raise type(error)(f"{error.problem} {advice}", error.key) from None
         inner, _, key = error.key.rpartition(".")
-        if inner and _UNKNOWN in error.problem and key in option_types(Config):
+        if inner and isinstance(error, UnknownOption) and key in option_types(Config):
             advice = f'The run\'s own "{key}" goes at the top of the file, before the first [table].'
-            raise ConfigError(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
+            raise UnknownOption(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
         raise
     if registry.match("data.path", changes) and not registry.match("data.name", changes):
         name = config.data.table()["name"]
@@ -94,7 +92,7 @@ def build(
 
 def in_file(error: ConfigError, file: Path | str) -> ConfigError:
     """The same error, with the file's name before its key."""
-    return ConfigError(error.problem, f"{file}: {error.key}" if error.key else str(file))
+    return error.at(f"{file}: {error.key}" if error.key else str(file))
 
 
 def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> dict[str, Any]:
@@ -104,7 +102,7 @@ def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Conf
         try:
             return build(table, {**changes, key: value}).table() != config.table()
         except ConfigError as error:  # such as `nesterov`, which is refused without its `momentum`
-            return _UNKNOWN not in error.problem
+            return not isinstance(error, UnknownOption)
 
     return {key: value for key, value in dropped(table, apply(table, changes)) if matters(key, value)}
 

@@ -80,7 +80,7 @@ def _device(name: str) -> torch.device:
     try:
         return find_device(name)
     except ConfigError as error:
-        raise ConfigError(error.problem, "--device") from None
+        raise error.at("--device") from None
 
 
 def _example(request: Request, table: Model) -> Example:

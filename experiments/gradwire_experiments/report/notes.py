@@ -13,14 +13,13 @@ from gradwire_experiments.results.labels import short, shown, some
 _OWN_TABLES = ("algorithm", "aggregator", "downlink", "evolution")
 
 
-def notes(comparison: Comparison) -> list[str]:
-    """A sentence or two each."""
-    return [
-        labels.printable(note) for kind in (_tuning, _runs, _times, _settings) for note in kind(comparison)
-    ]
+def notes(comparison: Comparison, edge_mark: str = "") -> list[str]:
+    """Return the notes, of a sentence or two each. Those about a rate at its grid's edge begin with `edge_mark`."""
+    every = *_tuning(comparison, edge_mark), *_runs(comparison), *_times(comparison), *_settings(comparison)
+    return list(map(labels.printable, every))
 
 
-def _tuning(comparison: Comparison) -> Iterable[str]:
+def _tuning(comparison: Comparison, edge_mark: str) -> Iterable[str]:
     tuned = [method for method in comparison.methods if method.judged_by]
     on_test = [method for method in tuned if not str(method.judged_by).startswith("validation_")]
     keys = [key for key in comparison.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
@@ -39,7 +38,7 @@ def _tuning(comparison: Comparison) -> Iterable[str]:
             where = f"{short(key)}, {shown(method.chosen.values[key])}, is the {end} that was tried"
             edges.setdefault(where, []).append(method.label)
     for where, names in edges.items():
-        yield f"At the grid's edge: the best {where}, for {some(names)}."
+        yield f"{edge_mark}At the grid's edge: the best {where}, for {some(names)}."
 
 
 def _runs(comparison: Comparison) -> Iterable[str]:

@@ -48,9 +48,7 @@ def sheet(comparison: Comparison) -> Sheet:
         header += ["Reached", "Rounds", traffic, "Time"]
         rows = [cells + _arrival(comparison, row) for cells, row in zip(rows, comparison.rows, strict=True)]
         notes[0] += " Rounds, bytes and modelled time to the target are means over the seeds that reached it."
-    notes += [
-        f"{EDGE} {note}" if note.startswith("At the grid's edge") else note for note in cautions(comparison)
-    ]
+    notes += cautions(comparison, edge_mark=f"{EDGE} ")
     return Sheet(header, rows, split, title, notes)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradwire.config import registry
 from gradwire.config.options import convert
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 
 
 def absolute(reference: str) -> str:
@@ -54,7 +54,9 @@ def match_arguments(
     for spelt, value in given.items():
         key = spelt if spelt in declared else registry.match(spelt, declared)
         if key is None and not takes_any:
-            raise ConfigError(f"{name} has no such option. {suggest(spelt, {*declared, *other_keys})}", spelt)
+            raise UnknownOption(
+                f"{name} has no such option. {suggest(spelt, {*declared, *other_keys})}", spelt
+            )
         if key is not None and key in arguments:
             raise ConfigError(f'is given twice, once as "{spelt}".', key)
         arguments[key or spelt] = (

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from gradwire.config import registry
 from gradwire.config.units import Quantity
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
@@ -67,7 +67,7 @@ class Options:
             elif cls.rest:
                 rest[spelt] = value
             else:
-                raise ConfigError(f"{subject} no such option. {suggest(spelt, hints)}", spelt)
+                raise UnknownOption(f"{subject} no such option. {suggest(spelt, hints)}", spelt)
         for field in dataclasses.fields(cls):
             required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
             if field.init and required and field.name not in known:

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
@@ -137,21 +138,28 @@ def _read_arrays(file: Path) -> Named:
             for key, name in _members(archive.namelist(), file).items():
                 where = f"{file}: {key}"
                 with archive.open(name) as stream:
+                    _refuse_objects(stream, where)
+                with archive.open(name) as stream:
                     arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
                     stream.read(1)  # the checksum is compared at the end of the stream
             return arrays
     except MemoryError as error:
         raise DataError(f"{where} does not fit in memory: {error}.") from None
     except (OSError, EOFError, ValueError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise DataError(
-                f"{where} holds Python objects, which are not loaded because they can run code. "
-                "Save it as an array of numbers, with every example of one shape."
-            ) from None
         raise DataError(
             f"{where} cannot be read ({error}). It is cut short, damaged or not an .npz file: "
             "write it again with numpy.savez."
         ) from None
+
+
+def _refuse_objects(stream: IO[bytes], where: str) -> None:
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    if read_header(stream)[2].hasobject:
+        raise DataError(
+            f"{where} holds Python objects, which are not loaded because they can run code. "
+            "Save it as an array of numbers, with every example of one shape."
+        )
 
 
 def _check_sizes(arrays: Named, file: Path) -> None:

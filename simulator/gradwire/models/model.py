@@ -64,7 +64,7 @@ class Model(Options):
             try:
                 weights.find_file(source)
             except ConfigError as error:
-                raise ConfigError(error.problem, "weights") from None
+                raise error.at("weights") from None
         raise ConfigError(f'is missing: say which model the weights "{source}" are for.', "name")
 
     def check(self) -> None:

@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from gradwire.errors import ConfigError
 from gradwire.models import vision
@@ -20,6 +21,21 @@ from gradwire.models.small import cnn, logreg
 from gradwire.models.vgg import vgg16
 
 Builder = Callable[..., nn.Module]
+
+
+class _FailedAllocations(TorchFunctionMode):
+    """Raises `error` when a new tensor is too large. PyTorch has no exception class for that on the CPU."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            if func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.arange):
+                raise self.error from None
+            raise
 
 
 def _entry(function: Builder, summary: str | None = None, **defaults: Any) -> Builder:
@@ -41,13 +57,8 @@ def _entry(function: Builder, summary: str | None = None, **defaults: Any) -> Bu
                 if 2 * sum(sizes.values()) > memory:
                     raise too_large
 
-        try:
-            with register_module_parameter_registration_hook(count):
-                return function(*arguments, **defaults | options)
-        except RuntimeError as error:
-            if "allocate" in str(error) or "overflow" in str(error):
-                raise too_large from None
-            raise
+        with register_module_parameter_registration_hook(count), _FailedAllocations(too_large):
+            return function(*arguments, **defaults | options)
 
     declared = inspect.signature(function).parameters.items()
     parameters = [each.replace(default=defaults.get(key, each.default)) for key, each in declared]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradwire.config import registry
 from gradwire.config.options import BelowOne, NonNegative, Plugin, split_name
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 from gradwire.layout import Layout
 
 
@@ -48,11 +48,11 @@ class Optimizer(Plugin, ABC):
         options = {key: value for key, value in options.items() if value}
         try:
             return cast(Self, Optimizer.build(table | options)) if options else self
-        except ConfigError as error:
-            if error.key not in options or "no such option" not in error.problem:
+        except UnknownOption as error:
+            if error.key not in options:
                 raise
             off = "false" if options[error.key] is True else "0"
-            raise ConfigError(f"{table['name']} has no such option. Set it to {off}.", error.key) from None
+            raise UnknownOption(f"{table['name']} has no such option. Set it to {off}.", error.key) from None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class TorchOptimizer(Optimizer):
             if key == "lr":
                 raise ConfigError("is not set here: the algorithm sets the learning rate.", key)
             if key not in accepted and not any(p.kind is p.VAR_KEYWORD for p in signature.values()):
-                raise ConfigError(f"{self.name} has no such option. {suggest(key, accepted)}", key)
+                raise UnknownOption(f"{self.name} has no such option. {suggest(key, accepted)}", key)
         layout = Layout(("trial",), ((2, 2),))
         try:
             self.step(layout.zeros(), layout.zeros(), 0.1, {}, layout)

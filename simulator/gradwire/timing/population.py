@@ -23,7 +23,7 @@ class Population:
             path = compute.workers_file
             self.table = table or (WorkersFile.read(path, workers) if path else None)
         except ConfigError as error:
-            raise ConfigError(error.problem, "compute.workers_file") from None
+            raise error.at("compute.workers_file") from None
 
     def slowness(self, rounds: Ints, workers: Ints) -> Floats:
         """The factor on each worker's computing time. `rounds` has the number of each row."""

@@ -1,6 +1,7 @@
 """A CSV table of the workers' speeds and bandwidths, as people and spreadsheets save it."""
 
 import csv
+import difflib
 import io
 import math
 import re
@@ -31,6 +32,7 @@ _HEADING = re.compile(
     r"(?P<name>.*?)(?:\s*[(\[](?P<unit>.*)[)\]]|[\s_]+(?P<word>[kmgt]i?b\S*))?", re.I | re.S
 )
 _REMARK = re.compile(r"```|#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #REF!
+_ABOUT_SPEED = re.compile(r"speed|bandwidth|(up|down)(link|load)|bit/s|bps", re.I)
 _BLANK = {"", "-", "na", "n/a", "nan", "null", "none"}
 _Row = tuple[int, list[str]]  # the line's number, and its cells
 
@@ -98,11 +100,9 @@ def _values(text: str) -> dict[str, Floats]:
             columns[column] = place, unit
             continue
         # Other columns are the user's notes, unless they look as if they were meant to be read.
-        advice = suggest(cell, set(_COLUMNS.values()))
-        if advice.startswith("Did") or re.search(
-            r"speed|bandwidth|(up|down)(link|load)|bit/s|bps", cell, re.I
-        ):
-            raise ConfigError(f'the column "{cell}" is unknown. {advice}')
+        known = set(_COLUMNS.values())
+        if difflib.get_close_matches(cell.lower(), known) or _ABOUT_SPEED.search(cell):
+            raise ConfigError(f'the column "{cell}" is unknown. {suggest(cell, known)}')
     if not rows:
         raise ConfigError("there are no rows under the header.")
     values: dict[str, list[float]] = {column: [] for column in columns}

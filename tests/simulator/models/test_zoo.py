@@ -115,6 +115,7 @@ def test_each_example_counts_alike_however_many_of_its_positions_count():
         ({"model": "alexnet"}, "at least 63×63"),
         ({"model": {"name": "vit", "width": 200}}, "3 heads cannot share"),
         ({"model": {"name": "vit", "width": 640_000}}, "do not fit in this machine's"),
+        ({"model": {"name": "logreg", "num_classes": 10**8}}, "do not fit in this machine's"),
         ({"model": "semantic_fpn", "data": {"name": "masks", "augment": True}}, "pixels from their labels"),
         ({"model": "bert", "data": {"name": "tokens", "partition": "dirichlet"}}, "one label an example"),
     ],

@@ -114,7 +114,8 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
         backbone |= classifier
     if problems or not backbone:
         advice = _ADVICE
-        if any(problem.startswith("conv1.weight is 64×3×7×7") for problem in problems):
+        stems = [each["conv1.weight"].shape for each in (backbone, own_backbone) if "conv1.weight" in each]
+        if len(set(stems)) == 2 and stems[0] == (64, 3, 7, 7):
             advice = (
                 'They are for the ImageNet form of a ResNet, such as model.name = "torchvision/resnet18".'
             )

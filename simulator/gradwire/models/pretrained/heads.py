@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from gradwire.config import registry
 from gradwire.config.options import BelowOne, Count, Options
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 
 _KEY = "model.head"
 _MLP_KEYS = ("hidden", "dropout", "norm")
@@ -36,7 +36,7 @@ class Head(Options):
         if head.name == "linear" and isinstance(value, Mapping):
             for key in value:
                 if registry.match(key, _MLP_KEYS):
-                    raise ConfigError('a linear head has no such option. Set name = "mlp".', key)
+                    raise UnknownOption('a linear head has no such option. Set name = "mlp".', key)
         return head
 
     def table(self) -> dict[str, Any]:
