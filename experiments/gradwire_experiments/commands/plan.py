@@ -54,6 +54,7 @@ def plan(
     """
     from gradwire.config.options import convert
     from gradwire_experiments.planning import display, documents, planner, profiles
+    from gradwire_experiments.planning.request import Request
 
     choices: dict[str, Any] = {
         "schedule": convert("--schedule", Literal["1f1b", "gpipe"], schedule),
@@ -91,7 +92,7 @@ def plan(
             raise ConfigError(f"{microbatches} does not divide the batch of {batch_size}.", "--microbatches")
         keys = {key.removeprefix("model."): value for key, value in overrides.parse(changes or ()).items()}
         keys |= {key: value for key, value in (("depth", depth), ("width", width)) if value}
-        request = profiles.Request(
+        request = Request(
             source,
             overrides.apply({}, keys),
             (batch_size or microbatches) // microbatches,

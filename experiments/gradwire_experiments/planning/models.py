@@ -16,7 +16,7 @@ from gradwire.pipeline import measuring
 from gradwire.pipeline.graph import OperatorGraph
 from gradwire.pipeline.profiling import profile
 from gradwire.pipeline.tracing import Traced, trace
-from gradwire_experiments.planning.profiles import Request
+from gradwire_experiments.planning.request import Request
 
 
 def traced(request: Request) -> Traced:

@@ -6,10 +6,8 @@ import json
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -20,20 +18,7 @@ from gradwire.errors import ConfigError, GradwireError
 from gradwire.pipeline.graph import OperatorGraph
 from gradwire.pipeline.pipedream import parse_pipedream
 from gradwire_experiments.planning import documents
-
-
-@dataclass(frozen=True)
-class Request:
-    """A model to profile. What is not given is as the model usually has it."""
-
-    name: str
-    keys: dict[str, Any] = field(default_factory=dict)  # of the table [model]
-    examples: int = 1
-    input_shape: tuple[int, ...] | None = None
-    image_size: int | None = None
-    sequence_length: int | None = None
-    classes: int | None = None
-    measure: str | None = None  # the device on which to time it
+from gradwire_experiments.planning.request import Request
 
 
 def is_file(name: str) -> bool:

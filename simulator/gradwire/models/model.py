@@ -15,6 +15,7 @@ from gradwire.config.options import Options, Positive, convert
 from gradwire.data import Data
 from gradwire.errors import ConfigError, suggest
 from gradwire.models.pretrained import weights
+from gradwire.models.pretrained.adapting import adapt
 from gradwire.models.pretrained.heads import Head
 from gradwire.models.pretrained.normalisation import Choice, normalised
 from gradwire.models.zoo import MODELS, torchvision_name
@@ -125,11 +126,17 @@ class Model(Options):
                 f'"{self.name}" must return an nn.Module, not {type(model).__name__}.', "model.name"
             )
         if self.weights or self.head or self.freeze:
-            from gradwire.models.pretrained.adapting import adapt  # it needs this package
-
             with keyed_globals(seed, "head"):
-                outputs = arguments.get("num_classes", classes)
-                adapt(model, self, input_shape, outputs, torchvision_name(self.name))
+                adapt(
+                    model,
+                    input_shape,
+                    arguments.get("num_classes", classes),
+                    model_name=self.name,
+                    source=self.weights,
+                    new_head=self.head,
+                    frozen=self.freeze,
+                    sync_batchnorm=self.sync_batchnorm,
+                )
         return model
 
     def function(self) -> Callable[..., Any]:

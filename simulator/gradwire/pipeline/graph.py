@@ -7,7 +7,7 @@ from gradwire.config.options import Natural, NonNegative
 
 
 @dataclass(frozen=True)
-class Work:
+class OperatorCost:
     """What one operator costs for one micro-batch. Its seconds count only if the graph was `measured`."""
 
     name: str
@@ -43,7 +43,7 @@ class OperatorGraph:
     """Cut c is the place before `operators[c]`, and a stage is the operators between two cuts."""
 
     model: str
-    operators: tuple[Work, ...]
+    operators: tuple[OperatorCost, ...]
     edges: tuple[Edge, ...]
     weights: tuple[Weight, ...]
     measured: str = ""  # where the operators were timed

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from gradwire.errors import ConfigError
-from gradwire.pipeline.profiling import Call, Portable
+from gradwire.pipeline.meta_pass import Call, DeviceInterpreter, tensors_in
 
 REPEATS = 5  # after one call that warms up
 ENOUGH_SECONDS = 1.0  # for one operator
@@ -61,8 +61,8 @@ def _once(call: Call, device: torch.device) -> tuple[float, float]:
     def real(value: Any) -> Any:
         if isinstance(value, torch.device):
             return device
-        if isinstance(body := getattr(value, "__self__", None), Portable):
-            return Portable(body.module, device).run  # type: ignore[arg-type]
+        if isinstance(body := getattr(value, "__self__", None), DeviceInterpreter):
+            return DeviceInterpreter(body.module, device).run  # type: ignore[arg-type]
         if not isinstance(value, Tensor):
             return value
         span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
@@ -84,7 +84,7 @@ def _once(call: Call, device: torch.device) -> tuple[float, float]:
     start = now()
     result = call.target(*args, **kwargs)
     forward = now() - start
-    outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor) and each.requires_grad]
+    outputs = [each for each in tensors_in(result) if each.requires_grad]
     if not (outputs and leaves):
         return forward, 0.0
     gradients = [torch.ones_like(each) for each in outputs]

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from gradwire.errors import ConfigError
-from gradwire.pipeline.graph import Edge, OperatorGraph, Weight, Work
+from gradwire.pipeline.graph import Edge, OperatorCost, OperatorGraph, Weight
 
 _NODE = re.compile(
     r"node(\d{1,9})\s+--\s(.*)\s--\s+(forward_compute_time\s*=.*?)(\s+--\s+stage_id\s*=\s*\d+)?"
@@ -19,7 +19,7 @@ _LARGEST = 1e15
 
 
 class _Node(NamedTuple):
-    work: Work
+    work: OperatorCost
     parameter_bytes: int
 
 
@@ -75,7 +75,7 @@ def _node(name: str, description: str, fields: str, where: str) -> _Node:
     forward_ms, backward_ms, activation_bytes, parameter_bytes = numbers
     if re.fullmatch(r"Input\d*", description):  # its time is the data loader's
         forward_ms = backward_ms = 0.0
-    work = Work(
+    work = OperatorCost(
         f"{name} {description.partition('(')[0][:40]}".strip(),
         forward_seconds=forward_ms / 1000,
         backward_seconds=backward_ms / 1000,

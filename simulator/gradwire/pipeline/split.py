@@ -15,8 +15,9 @@ from gradwire.errors import ConfigError, suggest
 from gradwire.layout import Layout
 from gradwire.models.modes import evaluating
 from gradwire.pipeline.cutting import Cutter, Piece
-from gradwire.pipeline.graph import Work
-from gradwire.pipeline.profiling import META, profile
+from gradwire.pipeline.graph import OperatorCost
+from gradwire.pipeline.meta_pass import META
+from gradwire.pipeline.profiling import profile
 from gradwire.pipeline.tracing import Traced, trace
 from gradwire.randomness import keyed_torch
 from gradwire.task.dispatcher import Precision
@@ -134,7 +135,7 @@ class Split:
         """An entry for each stage. FLOPs and bytes are for a full micro-batch."""
         operators, entries = self.traced.operators, []
         parameters = dict(self.skeleton.named_parameters())
-        works: Sequence[Work] = ()
+        works: Sequence[OperatorCost] = ()
         with suppress(ConfigError):  # shapes that depend on the data leave the FLOPs unknown
             works = profile(self.traced).operators
         for stage, (start, end) in enumerate(pairwise([0, *self._places, len(operators)])):

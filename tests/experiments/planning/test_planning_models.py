@@ -17,6 +17,7 @@ from gradwire_algorithms.planning.chain import Chain
 from gradwire_experiments.cli import app
 from gradwire_experiments.planning import models, planner, profiles
 from gradwire_experiments.planning.plans import read_plan
+from gradwire_experiments.planning.request import Request
 from gradwire_experiments.planning.splitting import split
 from places import ROOT, STORED
 from planning_oracle import pipedream_text, random_case
@@ -62,7 +63,7 @@ def test_forward_flops_of_large_models(name, keys, layer, depth, flops):
     """Of layers that are alike, one is traced."""
     if "bert" in name:
         pytest.importorskip("transformers")
-    operators = profiles.profile_of(profiles.Request(name, keys)).operators
+    operators = profiles.profile_of(Request(name, keys)).operators
     assert (
         sum(each.forward_flops * (depth if each.name.startswith(layer) else 1) for each in operators) == flops
     )
@@ -178,7 +179,7 @@ def test_the_stored_plan_and_profile_open_and_still_fit_their_model():
     """Every later version must open these files as they are. They are of `cnn`, in two stages."""
     plan, stored = read_plan(STORED / "plan.json"), STORED / "profile.json"
     assert (len(plan.stages), plan.microbatches, plan.schedule) == (2, 4, "1f1b")
-    traced = models.traced(profiles.Request("cnn"))
+    traced = models.traced(Request("cnn"))
     assert plan.signature == traced.signature and set(plan.cuts) < {each.name for each in traced.operators}
     again = command(str(stored), "--stages=2", "--microbatches=4", "--json")
     assert again["bottleneck_seconds"] == pytest.approx(plan.bottleneck_seconds)

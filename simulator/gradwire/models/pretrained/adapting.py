@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +18,7 @@ from gradwire.models.pretrained.heads import Head, find_classifier, linear_like
 from gradwire.models.pretrained.names import translated
 from gradwire.models.pretrained.weights import State
 from gradwire.models.resizing import is_narrower, resize
-
-if TYPE_CHECKING:
-    from gradwire.models import Model
+from gradwire.models.zoo import torchvision_name
 
 _POSITIONS = "encoder.pos_embedding"  # of torchvision's vision transformer
 _ADVICE = "Set model.name, its options and data.image_size as they were for these weights."
@@ -29,21 +26,25 @@ _ADVICE = "Set model.name, its options and data.image_size as they were for thes
 
 def adapt(
     module: nn.Module,
-    table: "Model",
     input_shape: tuple[int, ...],
     classes: int | None,
-    torchvision_name: str | None,
+    *,
+    model_name: str,
+    source: str | None,
+    new_head: Head | None,
+    frozen: bool,
+    sync_batchnorm: bool,
 ) -> None:
-    """Change `module` as the keys `weights`, `head` and `freeze` say. On the meta device, no values are loaded."""
+    """Load the weights in `source`, put in the head and freeze the rest. On the meta device, load no values."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConfigError(
             "has lazy layers, so it takes no weights, head or freeze. State their sizes.", "model"
         )
-    source = None if table.weights == weights.RANDOM else table.weights
+    source = None if source == weights.RANDOM else source
     history = list(weights.lineage(source or ""))
-    head = table.head or next((Head.build(run["head"]) for _, run in history if "head" in run), None)
+    head = new_head or next((Head.build(run["head"]) for _, run in history if "head" in run), None)
     name = find_classifier(module, classes, head.replaces if head else None)
-    if name is None and (head or table.freeze):
+    if name is None and (head or frozen):
         raise ConfigError("has no linear layer or convolution within it to be its head.", "model")
 
     meta = any(parameter.is_meta for parameter in module.parameters())
@@ -51,23 +52,23 @@ def adapt(
     state: State = {}
     if source and (slim or not meta):
         with torch.device("cpu"):
-            state = translated(weights.read(source, torchvision_name), module.state_dict())
+            state = translated(weights.read(source, torchvision_name(model_name)), module.state_dict())
         state = {key: tensor.to("meta") for key, tensor in state.items()} if meta else state
     if slim and name:
         _narrow(module, state, name)
     if head and name:
-        module.set_submodule(name, head.create(module.get_submodule(name), table.sync_batchnorm))
-        if slim and not table.head:
+        module.set_submodule(name, head.create(module.get_submodule(name), sync_batchnorm))
+        if slim and not new_head:
             _narrow_hidden(module, state, name)
     if source and not meta:
-        what = f"{source} does not fit {table.name}"
-        loaded = _load(module, state, name, keeps_head=table.head is None, what=what)
+        what = f"{source} does not fit {model_name}"
+        loaded = _load(module, state, name, keeps_head=new_head is None, what=what)
         _check_not_personal(module, source, loaded)
         if slim:
             _try_slim(module, input_shape, what)
     if hasattr(module, "transform_input") and any(each.startswith("torchvision") for each, _ in history):
         module.transform_input = True  # type: ignore[assignment]  # as torchvision trained its Inceptions
-    if table.freeze and name:
+    if frozen and name:
         freeze(module, name)
 
 
