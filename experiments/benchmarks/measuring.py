@@ -18,8 +18,10 @@ import numpy as np
 import psutil
 
 from gradwire import Timer, read_log
+from gradwire.task.metrics import ACCURACY
 
 WARM_UP_ROUNDS = 2
+GRADWIRE = (sys.executable, "-m", "gradwire_experiments")  # the command, under this Python
 
 
 @dataclass(frozen=True)
@@ -45,21 +47,12 @@ def gradwire(arguments: Sequence[object], memory: bool = False) -> Result:
             if not first[0] and journal.exists() and b'"rows":{"train"' in journal.read_bytes():
                 first[0] = time.time() - launched
 
-        command = [
-            sys.executable,
-            "-m",
-            "gradwire_experiments",
-            "run",
-            *map(str, arguments),
-            "--out",
-            folder,
-            "-q",
-        ]
+        command = [*GRADWIRE, "run", *map(str, arguments), "--out", folder, "-q"]
         _, peak = _watch([subprocess.Popen(command, stdout=subprocess.PIPE)], memory, look)
         tables = read_log(folder, ["train", "eval", "timers"]).tables
         checksum = zlib.crc32(Path(folder, "model.pt").read_bytes())
     seconds = tables["train"]["seconds"]
-    accuracy = float(tables["eval"]["top1_accuracy"][-1]) if tables["eval"] else None
+    accuracy = float(tables["eval"][ACCURACY.name][-1]) if tables["eval"] else None
     return Result(
         _steady(seconds),
         first[0] - seconds[0],

@@ -22,6 +22,9 @@ from gradwire_experiments.processes import limits
 HERE = Path(__file__).parent
 # A round of F: 2,500 images, forward and backward. The first convolution needs no gradient for its input.
 F_FLOPS = 2500 * 2 * (2 * 30 * 30 * 32 * 27 + 3 * (28 * 28 * 64 * 288 + 12544 * 128 + 128 * 10))
+HEADER = (
+    "| Run | Seconds a round | Times as fast | Memory, GB |\n|---|---|---|---|"  # over the rows of `compare`
+)
 Runner = Callable[..., Result]
 
 
@@ -100,7 +103,7 @@ def main() -> None:
     theirs, repeats, notes = partial(pfl, options.pfl_python, options.data), options.repeats, []
     federated = partial(ours, options.data, "cifar10-fedavg")
     synchronous = partial(ours, options.data, "cifar10-sgd", "workers=16", "rounds=10")
-    print("| Run | Seconds a round | Times as fast | Memory, GB |\n|---|---|---|---|")
+    print(HEADER)
 
     if "F" in options.workloads:
         runs: dict[str, Runner] = {"F, gradwire": partial(federated, "rounds=7")}

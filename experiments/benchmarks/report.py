@@ -19,6 +19,7 @@ import numpy as np
 
 from gradwire import read_log
 from gradwire.storage import hdf5
+from gradwire.storage.table import row_count
 from gradwire_experiments import run_sweep
 
 GOAL_SECONDS = 30.0
@@ -55,7 +56,7 @@ def fill(out: Path, originals: Path, runs: int, rounds: int) -> None:
         hdf5.write(
             folder / "metrics.h5",
             log.attributes | {"config": json.dumps(config)},
-            {name: (len(next(iter(table.values()), ())), [table]) for name, table in tables},
+            {name: (row_count(table), [table]) for name, table in tables},
         )
 
 

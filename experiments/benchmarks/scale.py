@@ -9,7 +9,8 @@ import sys
 import tempfile
 from functools import partial
 
-from peers import Runner, compare, ours
+from measuring import GRADWIRE
+from peers import HEADER, Runner, compare, ours
 
 
 def main(data: str) -> None:
@@ -18,7 +19,7 @@ def main(data: str) -> None:
         shared = ("model.name=logreg", "data.partition={examples=50, reuse=true}")
         return partial(ours, data, "cifar10-fedavg", *shared, *sizes, *keys)
 
-    print("| Run | Seconds a round | Times as fast | Memory, GB |\n|---|---|---|---|")
+    print(HEADER)
     million = ("1,000,000 clients, cohort 1,000", clients(10**6, 1000, 12))
     compare(("1,000 clients, cohort 1,000", clients(1000, 1000, 12)), dict([million]), 3)
     compare(million, {"1,000,000 clients, cohort 10,000": clients(10**6, 10_000, 5)}, 3)
@@ -44,7 +45,7 @@ def main(data: str) -> None:
             "eval_every=0",
             "-q",
         ]
-        command = [sys.executable, "-m", "gradwire_experiments", "run", *keys, "--out"]
+        command = [*GRADWIRE, "run", *keys, "--out"]
         for ranks in ("1", "16"):
             subprocess.run(
                 ["mpirun", "-n", ranks, *command, f"{folder}/{ranks}"], check=True, stdout=subprocess.DEVNULL

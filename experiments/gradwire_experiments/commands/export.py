@@ -32,8 +32,7 @@ def export(
     if csv or not tensorboard:
         data = exports.as_csv(folders, table or "eval").encode(errors="backslashreplace")
         if csv and str(csv) != "-":
-            with files.writing(path := csv.expanduser()):
-                path.parent.mkdir(parents=True, exist_ok=True)
+            with files.creating(path := csv.expanduser()):
                 path.write_bytes(data)
             print(printable(f"Wrote {path}"), file=sys.stderr)
         elif sys.stdout.isatty():

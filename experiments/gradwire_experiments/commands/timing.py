@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -75,10 +74,8 @@ def timing(
         left_out, pipelines = [*left_out, *map(cannot_retime, pipelines)], []
     for line in left_out:
         print(line, file=sys.stderr)
-    goal, predictions = (
-        analysis.Target.of(logs, metric, best, target),
-        analysis.predictions(logs, keys, workers, warmup),
-    )
+    goal = analysis.Target.of(logs, metric, best, target)
+    predictions = analysis.predictions(logs, keys, workers, warmup)
     everyone = [analysis.findings(prediction, predictions, goal) for prediction in predictions]
 
     written = []
@@ -91,8 +88,7 @@ def timing(
 
             draw(traces, timeline)
         if trace:
-            with files.writing(trace):
-                trace.parent.mkdir(parents=True, exist_ok=True)
+            with files.creating(trace):
                 trace.write_text(json.dumps(tracing.chrome_trace(traces)), encoding="utf-8")
         written += [path for path in (trace, timeline) if path]
     if plots:
@@ -115,12 +111,8 @@ def timing(
 
 
 def _network_keys(path: Path) -> dict[str, Any]:
-    from gradwire.config.text import read_text
+    from gradwire_experiments.config.config_files import read_table
 
-    try:
-        table = tomllib.loads(read_text(path)).get("network")
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.", "--network") from None
-    if not isinstance(table, dict):
+    if not isinstance(table := read_table(path).get("network"), dict):
         raise ConfigError(f"{path} has no [network] table.", "--network")
     return {f"network.{key}": value for key, value in table.items()}

@@ -57,6 +57,6 @@ def check_replaceable(kind: str, path: Path) -> None:
 
 
 def write(path: Path, text: str) -> None:
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    files.replace(path, f"{text}\n".encode())
+    """Save a plan's or a profile's text."""
+    with files.creating(path):
+        files.replace(path, f"{text}\n".encode())

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from matplotlib.patches import Patch
-
 from gradwire_experiments.planning.display import SCHEDULES
 from gradwire_experiments.planning.plans import Plan
 from gradwire_experiments.results import figures
@@ -37,5 +35,5 @@ def draw(plan: Plan, path: Path) -> None:
         axes.set(xlim=(0, plan.batch_seconds / scale or 1), ylim=(len(rows) - 0.5, -0.5))
         axes.set_xlabel(figures.literal(f"Time ({unit}) in the {what}"))
         axes.grid(False)
-        kinds = [kind for kind in COLOURS if any(step.kind == kind for step in steps)]
-        figures.legend(figure, [Patch(color=COLOURS[kind]) for kind in kinds], kinds)
+        kinds = {step.kind for step in steps}
+        figures.colour_legend(figure, {kind: colour for kind, colour in COLOURS.items() if kind in kinds})

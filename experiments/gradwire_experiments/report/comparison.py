@@ -58,11 +58,10 @@ class Comparison:
         arrivals = [row for run in done if (row := self._arrival(run.tested))]
         up = sum(run.totals["bytes_up"] for run in done)
         others = [run for run in method.runs if not run.finished]
-        judge = method.judged_by and ("validation" if method.judged_by.startswith("validation_") else "test")
         return {
             "method": method.label,
             **{key: chosen.values.get(key) for key in self.tuned},
-            "chosen_on": judge,
+            "chosen_on": method.chosen_on,
             "at_grid_edge": bool(method.edges()),
             "seeds": len(chosen.runs),
             "seeds_finished": len(done),

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradwire.errors import GradwireError
 from gradwire.storage import files
+from gradwire.storage.table import row_count
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.results import running_totals
 from gradwire_experiments.results.finding import find
@@ -41,7 +42,7 @@ def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
 
     written = []
     for found in find(folders, ("train", "eval")):
-        if not found.log or not len((train := found.log.tables["train"]).get("round", ())):
+        if not found.log or not row_count(train := found.log.tables["train"]):
             continue
         stream = io.BytesIO()
         writer = RecordWriter(stream)
@@ -60,10 +61,8 @@ def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
                     if not math.isnan(values[row]):
                         event.summary.value.add(tag=tag, simple_value=values[row])
                 writer.write(event.SerializeToString())
-        path = out / found.name / EVENTS
-        with files.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(path, stream.getvalue())
+        with files.creating(path := out / found.name / EVENTS):
+            files.replace(path, stream.getvalue())
         written.append(path)
     return written
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gradwire.errors import ConfigError, suggest
+from gradwire.storage.table import row_count
 from gradwire_experiments.report import results
 from gradwire_experiments.report.methods import LEARNING_RATES, grouped
 from gradwire_experiments.results import labels
@@ -47,7 +48,7 @@ def load_runs(*folders: Path | str, table: str = "eval") -> pd.DataFrame:
             continue
         logged = found.log.tables if found.log else {}
         columns = dict(logged.get(table, {}))
-        if table in ("eval", "train") and len(columns.get("round", ())):
+        if table in ("eval", "train") and row_count(columns):
             totals = results.running_totals(logged["train"], columns["round"])
             columns |= {f"total_{name}": values for name, values in totals.items()}
         parts.append(pd.DataFrame(columns))

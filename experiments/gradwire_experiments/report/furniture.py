@@ -16,8 +16,26 @@ from gradwire_experiments.report import curves
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.results import figures
 
+StyledMethod = tuple[Method, dict[str, Any]]  # with the arguments of `plot` for its line
 
-def legend(figure: Figure, shown: Sequence[tuple[Method, dict[str, Any]]]) -> None:
+
+def line_in_band(axes: Axes, x: Any, mean: Any, low: Any, high: Any, style: dict[str, Any]) -> None:
+    """Draw the mean over the seeds, and shade their range."""
+    axes.plot(x, mean, **style)
+    axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def scale(metric: Metric) -> int:
+    """Return the factor from a metric's logged values to those that are drawn."""
+    return 100 if metric.percent else 1
+
+
+def label_y(axes: Axes, title: str, metric: Metric) -> None:
+    """Label a metric's axis, with its unit if it is a percentage."""
+    axes.set_ylabel(figures.literal(title + " (%)" * metric.percent))
+
+
+def legend(figure: Figure, shown: Sequence[StyledMethod]) -> None:
     """With each method in its style."""
     longest = 80 if figure.get_figwidth() > figures.COLUMN_INCHES else 44
     texts = [fitted(curves.legend(method), longest) for method, _ in shown]
@@ -34,15 +52,11 @@ def x_axis(axes: Axes, ends: Sequence[float], key: str) -> None:
     formatter = EngFormatter("B") if key == "bytes" else FuncFormatter(lambda x, _: f"{x:,.10g}")
     if max(ends) > 8 * min(ends) > 0:
         axes.set_xscale("log")
-        log_ticks(axes.xaxis, formatter, most=4)
+        log_ticks(axes.xaxis, most=4, formatter=formatter)
     else:
         axes.set_xlim(left=0)
-        axes.xaxis.set(
-            major_locator=MaxNLocator(
-                5 if key == "round" else 4, integer=key != "seconds", steps=[1, 2, 5, 10]
-            ),
-            major_formatter=formatter,
-        )
+        locator = MaxNLocator(5 if key == "round" else 4, integer=key != "seconds", steps=[1, 2, 5, 10])
+        axes.xaxis.set(major_locator=locator, major_formatter=formatter)
 
 
 def y_axis(axes: Axes, sound: Sequence[curves.Curve], metric: Metric) -> None:
@@ -53,20 +67,17 @@ def y_axis(axes: Axes, sound: Sequence[curves.Curve], metric: Metric) -> None:
         axes.set_ylim(max(axes.get_ylim()[0], -1), min(axes.get_ylim()[1], 101))
     elif high > 5 * low > 0:
         axes.set(yscale="log", ylim=(low / (margin := (high / low) ** 0.07), high * margin))
-        log_ticks(axes.yaxis, FuncFormatter(lambda y, _: f"{y:g}"), most=8)
+        log_ticks(axes.yaxis, most=8)
     elif high > low:
         axes.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
 
 
-def log_ticks(axis: Axis, formatter: Any, most: int) -> None:
+def log_ticks(axis: Axis, most: int, formatter: Any = "{x:g}") -> None:
     """As many round values as fit."""
     low, high = axis.get_view_interval()
     for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
-        ticks = [
-            tick
-            for tick in LogLocator(subs=steps, numticks=999).tick_values(low, high)
-            if low <= tick <= high
-        ]
+        candidates = LogLocator(subs=steps, numticks=999).tick_values(low, high)
+        ticks = [tick for tick in candidates if low <= tick <= high]
         if len(ticks) <= most:
             break
     axis.set_ticks(

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from gradwire.storage.log import read_log
-from gradwire.storage.table import Columns
+from gradwire.storage.table import Columns, row_count
 from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves, furniture, generations
 from gradwire_experiments.report.methods import Method
@@ -19,12 +19,13 @@ from gradwire_experiments.results import figures, labels
 from gradwire_experiments.results.metric import heading
 
 _MOST_METHODS, _MOST_NAMED_LAYERS = 3, 45
-_PARTS = {"kept": figures.BLUE, "redrawn": figures.VERMILION}
+_PARTS: dict[str, dict[str, Any]] = {  # of a layer's weights, with the style of each one's line
+    "kept": {"color": figures.BLUE, "linestyle": "-", "marker": "o"},
+    "redrawn": {"color": figures.VERMILION, "linestyle": "--", "marker": "x"},
+}
 
 
-def scores(
-    canvas: Canvas, styled: Sequence[tuple[Method, dict[str, Any]]], metrics: Sequence[Metric]
-) -> None:
+def scores(canvas: Canvas, styled: Sequence[furniture.StyledMethod], metrics: Sequence[Metric]) -> None:
     """A panel for each network and score, against the generation."""
     shown = [(method, style) for method, style in styled if generations.logged(method)]
     if not shown:
@@ -43,17 +44,18 @@ def scores(
         first: dict[Metric, Axes] = {}
         for n, (column, network, metric) in enumerate(panels, start=1):
             axes = figure.add_subplot(1, len(panels), n, sharey=first.get(metric))
-            scale = 100 if metric.percent else 1
             for method, style in shown:
                 if seeds := [own[column] for own in generations.logged(method) if column in own]:
-                    y = scale * np.array([values[: min(map(len, seeds))] for values in seeds])
-                    x = np.arange(y.shape[1]) + 1
-                    axes.plot(x, y.mean(0), **style)
-                    axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, linewidth=0)
+                    y = furniture.scale(metric) * np.array(
+                        [values[: min(map(len, seeds))] for values in seeds]
+                    )
+                    furniture.line_in_band(
+                        axes, np.arange(y.shape[1]) + 1, y.mean(0), y.min(0), y.max(0), style
+                    )
             axes.set(xlabel="Generation", title=network)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             if first.setdefault(metric, axes) is axes:
-                axes.set_ylabel(figures.literal(heading(metric) + " (%)" * metric.percent))
+                furniture.label_y(axes, heading(metric), metric)
         furniture.legend(figure, shown)
 
 
@@ -73,16 +75,14 @@ def magnitudes(canvas: Canvas, methods: Sequence[Method]) -> None:
         ):
             _layers(axes, table)
             axes.set_title(figures.literal(furniture.fitted(curves.legend(method), 100)))
-        handles = [
-            Line2D([], [], color=colour, label=part, **_dashes(part)) for part, colour in _PARTS.items()
-        ]
+        handles = [Line2D([], [], label=part, **style) for part, style in _PARTS.items()]
         figure.legend(handles=handles, loc="outside upper center", ncols=2)
 
 
 def mean_magnitudes(runs: Sequence[Run]) -> Columns:
     """The table `magnitudes`, averaged over these seeds."""
     logs = [read_log(run.folder, ("magnitudes",)).tables.get("magnitudes", {}) for run in runs]
-    if not (logs := [own for own in logs if len(own.get("layer", ()))]):
+    if not (logs := [own for own in logs if row_count(own)]):
         return {}
     rows = min(len(own["layer"]) for own in logs)
     means = {part: np.mean([own[f"{part}_magnitude"][:rows] for own in logs], 0) for part in _PARTS}
@@ -93,10 +93,10 @@ def _layers(axes: Axes, table: Columns) -> None:
     last = table["generation"].max()
     names = table["layer"][table["generation"] == last]
     for generation in range(1, last + 1):
-        for part, colour in _PARTS.items():
+        for part, style in _PARTS.items():
             y = table[part][table["generation"] == generation]
             shade = 1 - 0.75 * (last - generation) / max(last - 1, 1)
-            axes.plot(np.arange(len(y)) + 1, y, color=colour, alpha=shade, linewidth=1, **_dashes(part))
+            axes.plot(np.arange(len(y)) + 1, y, alpha=shade, linewidth=1, **style)
     if len(names) <= _MOST_NAMED_LAYERS:
         texts = [figures.literal(labels.printable(name)[-24:]) for name in names]
         axes.set_xticks(np.arange(len(names)) + 1, texts, rotation=90, fontsize=6.5)
@@ -106,8 +106,4 @@ def _layers(axes: Axes, table: Columns) -> None:
     drawn = np.concatenate([table[part] for part in _PARTS])
     if np.nanmax(drawn) > 5 * np.nanmin(drawn) > 0:
         axes.set_yscale("log")
-        furniture.log_ticks(axes.yaxis, FuncFormatter(lambda y, _: f"{y:g}"), most=8)
-
-
-def _dashes(part: str) -> dict[str, Any]:
-    return {"linestyle": "-", "marker": "o"} if part == "kept" else {"linestyle": "--", "marker": "x"}
+        furniture.log_ticks(axes.yaxis, most=8)

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from gradwire.storage.table import Columns
+from gradwire.storage.table import Columns, row_count
 from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison, Row
@@ -22,9 +22,7 @@ _SIZES = {"parameters": "Parameters", "flops": "FLOPs"}
 
 def logged(method: Method) -> list[Columns]:
     """The table `generations` of each seed that counts."""
-    return [
-        run.generations for run in curves.drawn_runs(method) if len(run.generations.get("generation", ()))
-    ]
+    return [run.generations for run in curves.drawn_runs(method) if row_count(run.generations)]
 
 
 def rows(comparison: Comparison) -> list[Row]:

@@ -61,6 +61,11 @@ class Method:
         """At all the values of the tuned keys."""
         return [run for candidate in self.candidates for run in candidate.runs]
 
+    @property
+    def chosen_on(self) -> str | None:
+        """The data that the tuned keys were chosen on: "validation" or "test". None if there was no choice."""
+        return self.judged_by and ("validation" if self.judged_by.startswith(VALIDATION) else "test")
+
     def grid(self, key: str) -> list[Any]:
         """The values that were tried; numbers in rising order."""
         values = list(
@@ -86,17 +91,12 @@ def tally(runs: Iterable[Run]) -> str:
 
 def grouped(runs: Sequence[Run], tuned: Sequence[str]) -> list[tuple[str, dict[str, Any], list[Run]]]:
     """Each method's label, shared settings and runs, in the order in which they first come."""
-    alike: dict[str, list[Run]] = {}
+    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
     for run in runs:
         if run.config:
-            alike.setdefault(
-                json.dumps(_without(run.config, (*_INCIDENTAL, *tuned)), sort_keys=True), []
-            ).append(run)
-    groups = [
-        (_without(members[0].config, (*_INCIDENTAL, *tuned)) | marks, own)
-        for members in alike.values()
-        for marks, own in versions(members)
-    ]
+            shared = _without(run.config, (*_INCIDENTAL, *tuned))
+            alike.setdefault(json.dumps(shared, sort_keys=True), (shared, []))[1].append(run)
+    groups = [(shared | marks, own) for shared, members in alike.values() for marks, own in versions(members)]
     names = labels.labels([config for config, _ in groups], always=_STRENGTHS)
     return [(name, *group) for name, group in zip(names, groups, strict=True)]
 

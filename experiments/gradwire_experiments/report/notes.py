@@ -21,7 +21,7 @@ def notes(comparison: Comparison, edge_mark: str = "") -> list[str]:
 
 def _tuning(comparison: Comparison, edge_mark: str) -> Iterable[str]:
     tuned = [method for method in comparison.methods if method.judged_by]
-    on_test = [method for method in tuned if not str(method.judged_by).startswith("validation_")]
+    on_test = [method for method in tuned if method.chosen_on == "test"]
     keys = [key for key in comparison.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
     what = "learning rate" if set(keys) <= set(LEARNING_RATES) else f"value of {' and '.join(keys)}"
     if len(on_test) < len(tuned):

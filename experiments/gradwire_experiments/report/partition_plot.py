@@ -8,6 +8,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
 from gradwire.storage.log import read_log
+from gradwire.storage.table import row_count
 from gradwire_experiments.report import furniture
 from gradwire_experiments.report.methods import Method
 from gradwire_experiments.report.pictures import Canvas
@@ -57,7 +58,7 @@ def draw(canvas: Canvas, methods: Sequence[Method]) -> None:
 def label_counts(run: Run) -> Any:
     """The examples that the first workers hold, as a table of workers by classes."""
     held = read_log(run.folder, ("labels",)).tables.get("labels", {})
-    if not len(held.get("worker", ())):
+    if not row_count(held):
         return np.zeros((0, 0))
     table = np.zeros((held["worker"].max() + 1, held["label"].max() + 1))
     table[held["worker"], held["label"]] = held["examples"]

@@ -6,17 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from gradwire import Bandwidth, GradwireError
+from gradwire.storage import files
 from gradwire.storage.log import read_log
 from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves, furniture, generation_plots, partition_plot
 from gradwire_experiments.report.comparison import Comparison
-from gradwire_experiments.report.methods import LEARNING_RATES, Method
+from gradwire_experiments.report.methods import LEARNING_RATES
 from gradwire_experiments.report.pictures import Canvas, Picture
 from gradwire_experiments.report.results import Run, Timing
 from gradwire_experiments.report.tables import BYTES_TITLES
@@ -50,7 +51,8 @@ class Plots:
     def __init__(self, comparison: Comparison, folder: Path) -> None:
         self._comparison, self._canvas = comparison, Canvas(folder)
         self._methods = curves.leading(comparison)
-        self._styles = figures.line_styles([labels.family(method.config) for method in self._methods])
+        styles = figures.line_styles([labels.family(method.config) for method in self._methods])
+        self._styled = list(zip(self._methods, styles, strict=True))
 
     def draw(self) -> list[Picture]:
         """Write the figures that there is something to show in, and remove the others of an earlier report."""
@@ -59,10 +61,9 @@ class Plots:
         points = f"{band} A point is the mean since the one before."
         loss = next((run.loss for run in runs if run.loss), self._comparison.metrics[-1])
         training_loss, name = replace(loss, name="training_loss"), "accuracy" if metric.percent else "metric"
-        styled = list(zip(self._methods, self._styles, strict=True))
         pictures = canvas.draw(
             [
-                partial(generation_plots.scores, canvas, styled, self._comparison.metrics),
+                partial(generation_plots.scores, canvas, self._styled, self._comparison.metrics),
                 partial(generation_plots.magnitudes, canvas, self._methods),
                 *[partial(self._curves, name, "tested", metric, heading(metric), band)]
                 * (metric.name != loss.name),
@@ -74,10 +75,8 @@ class Plots:
                 partial(partition_plot.draw, canvas, self._methods),
             ]
         )
-        for name in set(NAMES) - {picture.name for picture in pictures}:
-            for suffix in ("pdf", "png"):
-                with suppress(OSError):
-                    (canvas.folder / f"{name}.{suffix}").unlink()
+        stale = set(NAMES) - {picture.name for picture in pictures}
+        files.remove(canvas.folder / f"{name}.{suffix}" for name in stale for suffix in ("pdf", "png"))
         return pictures
 
     def _curves(
@@ -86,12 +85,12 @@ class Plots:
         comparison = self._comparison
         shown = [
             (method, style, found)
-            for method, style in zip(self._methods, self._styles, strict=True)
+            for method, style in self._styled
             if (found := curves.curve(comparison, method, table, metric.name))
         ]
         if not shown:
             return
-        scale = 100 if metric.percent else 1
+        scale = furniture.scale(metric)
         unit, seconds = time_unit(4 * max(curve.x["seconds"][-1] for *_, curve in shown))
         axes_of = {"round": ("Rounds", 1.0), "bytes": (BYTES_TITLES[comparison.traffic], 1.0)}
         bandwidth = comparison.timing.keys.get("network.bandwidth")
@@ -104,20 +103,19 @@ class Plots:
                 for n, (_, style, curve) in enumerate(shown):
                     x, step = curve.x[key] / divisor, -(-len(curve.mean) // _MARKERS)
                     every = ((len(x) - 1 - n) % step, step)  # staggered, so that they do not hide each other
-                    axes.plot(x, scale * curve.mean, markevery=every, **style | {"linewidth": 1.1})
-                    band = scale * curve.low, scale * curve.high
-                    axes.fill_between(x, *band, color=style["color"], alpha=0.15, linewidth=0)
+                    y = scale * curve.mean, scale * curve.low, scale * curve.high
+                    furniture.line_in_band(axes, x, *y, style | {"linewidth": 1.1, "markevery": every})
                 if metric == comparison.metric and table == "tested" and comparison.target is not None:
                     axes.axhline(
                         scale * comparison.target, color="grey", linewidth=0.7, linestyle=":", zorder=1
                     )
                 axes.set_xlabel(x_title)
                 furniture.x_axis(axes, [curve.x[key][-1] / divisor for *_, curve in shown], key)
-            panels[0].set_ylabel(figures.literal(title + " (%)" * metric.percent))
+            furniture.label_y(panels[0], title, metric)
             sound = [curve for method, _, curve in shown if method.chosen.finished] or [c for *_, c in shown]
             furniture.y_axis(panels[0], sound, metric)
             # A method that diverged before it had a line is still named.
-            furniture.legend(figure, list(zip(self._methods, self._styles, strict=True)))
+            furniture.legend(figure, self._styled)
 
     def _frontier(self) -> None:
         comparison, metric = self._comparison, self._comparison.metric
@@ -128,10 +126,7 @@ class Plots:
         ]
         if not scored:
             return
-        scale, styles = (
-            100 if metric.percent else 1,
-            {id(m): s for m, s in zip(self._methods, self._styles, strict=True)},
-        )
+        scale, styles = furniture.scale(metric), {id(method): style for method, style in self._styled}
         points = [(comparison.sent(row), scale * row["mean"]) for _, row in scored]
         caption = (
             f"{heading(metric)} at the end against the whole run's traffic, with the standard deviation over the "
@@ -147,14 +142,14 @@ class Plots:
             ]
             if rest:
                 axes.plot(*zip(*rest, strict=True), ".", color="#AAAAAA", markersize=3)
-            named: list[tuple[Method, dict[str, Any]]] = []
+            named: list[furniture.StyledMethod] = []
             for (method, row), point in zip(scored, points, strict=True):
                 if style := styles.get(id(method)):
                     named.append((method, style | {"linestyle": "none", "markersize": 5}))
                     spread = row["std"] and scale * row["std"]
                     axes.errorbar(*point, yerr=spread or None, elinewidth=0.9, capsize=2, **named[-1][1])
             axes.set(xlabel=f"{BYTES_TITLES[comparison.traffic]}, whole run")
-            axes.set_ylabel(figures.literal(heading(metric) + " (%)" * metric.percent))
+            furniture.label_y(axes, heading(metric), metric)
             axes.margins(x=0.08, y=0.08)
             furniture.x_axis(axes, [x for x, _ in points], "bytes")
             furniture.legend(figure, named)
@@ -163,7 +158,7 @@ class Plots:
         metric, key = self._comparison.metric, LEARNING_RATES[0]
         shown = [
             (method, style)
-            for method, style in zip(self._methods, self._styles, strict=True)
+            for method, style in self._styled
             if method.judged_by and len(method.grid(key)) > 1
         ]
         if not shown:
@@ -174,7 +169,7 @@ class Plots:
             f"{title} at each learning rate, over the finished seeds. A ring marks the chosen rate, "
             "and a cross at the foot a rate at which a seed diverged."
         )
-        scale = 100 if metric.percent else 1
+        scale = furniture.scale(metric)
         with self._canvas.figure("learning_rate", caption, figures.COLUMN_INCHES, 2.2) as figure:
             axes, crosses = figure.subplots(), dict[float, int]()
             for method, style in shown:
@@ -196,9 +191,8 @@ class Plots:
                         crosses[rate] = crosses.get(rate, 0) + 1
                         place = axes.get_xaxis_transform()
                         axes.plot(rate, 0.04 * crosses[rate], "x", color=style["color"], transform=place)
-            axes.set(
-                xlabel="Learning rate", xscale="log", ylabel=figures.literal(title + " (%)" * metric.percent)
-            )
+            axes.set(xlabel="Learning rate", xscale="log")
+            furniture.label_y(axes, title, metric)
             rates = sorted({rate for method, _ in shown for rate in method.grid(key)})
             axes.set_xlim(rates[0] / (margin := (rates[-1] / rates[0]) ** 0.06), rates[-1] * margin)
             axes.margins(y=0.08)
@@ -206,7 +200,7 @@ class Plots:
                 axes.set_xticks(rates, [f"{rate:.3g}" for rate in rates])
                 axes.xaxis.set_minor_locator(NullLocator())
             else:
-                furniture.log_ticks(axes.xaxis, FuncFormatter(lambda x, _: f"{x:g}"), most=6)
+                furniture.log_ticks(axes.xaxis, most=6)
             furniture.legend(figure, shown)
 
     def _time(self) -> None:

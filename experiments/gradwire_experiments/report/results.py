@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.storage.table import Columns
+from gradwire.storage.table import Columns, row_count
 from gradwire.task.metrics import Metric
 from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.results.finding import Found, find
@@ -69,15 +69,11 @@ def read(
     folders: Iterable[Path | str], timing: Timing = AS_LOGGED, only: Container[Path] | None = None
 ) -> list[Run]:
     """The runs in and below these folders, or `only` some of them."""
-    tables = (
-        "train",
-        "eval",
-        "generations",
-        *(("collectives", "messages", "workers") if timing.keys else ()),
-    )
-    return complete(
-        [reduced(found, timing) for found in find(folders, tables) if only is None or found.folder in only]
-    )
+    tables = ["train", "eval", "generations"]
+    if timing.keys:
+        tables += ["collectives", "messages", "workers"]
+    chosen = (found for found in find(folders, tables) if only is None or found.folder in only)
+    return complete([reduced(found, timing) for found in chosen])
 
 
 def _smoothed(rounds: Any, losses: Any) -> tuple[Any, Any]:
@@ -105,14 +101,11 @@ def running_totals(train: Columns, rounds: Any) -> Columns:
 
 def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     """A run without its row for each round, so that thousands fit in memory."""
-    run, log = (
-        Run(found.folder, found.name, found.status, found.message, found.config, found.defaults),
-        found.log,
-    )
+    run = Run(found.folder, found.name, found.status, found.message, found.config, found.defaults)
     if timing.keys and run.config:
         setup = Setup.of(run.config).changed(timing.keys)
         run.config = run.config | {"network": setup.network.table(), "compute": setup.compute.table()}
-    if log is None:
+    if (log := found.log) is None:
         return run
     run.environment, run.metrics = log.environment, metrics_of(log)
     run.corrections = "+".join(json.loads(log.attributes.get("corrections", "[]")))
@@ -131,7 +124,7 @@ def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     run.totals = {name: train[name].sum().item() for name in COSTS} | {"round": int(rounds[-1])}
     run.totals["dense_bytes"] = int(ModelProfile.from_table(log.model).dense_bytes(rounds) @ train["cohort"])
     loss = run.loss = loss_among(run.metrics, train | tested)
-    if len(tested.get("round", ())):
+    if row_count(tested):
         run.tested = tested | running_totals(train, tested["round"])
         if run.finished and loss and loss.name in tested and run.final(loss.name) is None:
             run.status, run.message = "diverged", "it ran to the end, but its last test loss is not finite."

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from gradwire import ConfigError
 from gradwire.storage import files
@@ -118,6 +119,11 @@ def legend(figure: Figure, handles: Sequence[Artist], texts: Sequence[str], hand
     )
 
 
+def colour_legend(figure: Figure, colours: Mapping[str, str], handle_ems: float = 2.2) -> None:
+    """Add a legend with a patch of colour for each name."""
+    legend(figure, [Patch(color=colour) for colour in colours.values()], list(colours), handle_ems)
+
+
 @contextmanager
 def drawing(path: Path, width: float = TEXT_INCHES, height: float = 2.6) -> Iterator[Figure]:
     """A figure of so many inches, saved when the block ends in the format that the path's suffix names."""
@@ -126,6 +132,5 @@ def drawing(path: Path, width: float = TEXT_INCHES, height: float = 2.6) -> Iter
     with mpl.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure
-        with files.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with files.creating(path):
             figure.savefig(path)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradwire import Bandwidth, ConfigError, Log, Seconds
+from gradwire.storage.table import row_count
 from gradwire.task.metrics import Metric, headline
 from gradwire.timing.rounds import Rounds
 from gradwire_experiments.results import labels
@@ -38,7 +39,7 @@ class Target:
     @classmethod
     def of(cls, logs: Sequence[Log], name: str | None, best: str | None, text: str | None) -> "Target | None":
         """Return the user's target, or else the best value of the headline metric that every finished run reaches."""
-        tested = [log for log in logs if len(log.tables.get("eval", {}).get("round", ()))]
+        tested = [log for log in logs if row_count(log.tables.get("eval", {}))]
         known = {column for log in tested for column in log.tables["eval"]} - {"round", "examples"}
         listed = combined(map(metrics_of, logs))
         default = headline(listed, known)
@@ -88,6 +89,10 @@ class Prediction:
         """As a function of the bandwidth: the time of the mean round, or of the first so many."""
         groups = self._sample(self.setup.cohort, rounds)
         return lambda b: self.retimer.means(groups, self._at(b), dense)[0] * (1 if rounds is None else rounds)
+
+    def dense_seconds_at(self, baseline: "Prediction | None") -> Callable[[float], float]:
+        """Like `seconds_at`, for the dense baseline or, if there is none, for this run without compression."""
+        return baseline.seconds_at() if baseline else self.seconds_at(dense=True)
 
     def throughput(self, workers: int, bandwidth: float | None = None) -> float | None:
         """Examples per second."""
@@ -228,14 +233,13 @@ def _against_dense(
     aggregates = any(is_aggregators(leg) for group in prediction.run.groups for leg in group.legs)
     if prediction.dense or not (baseline or aggregates):
         return None
-    dense = baseline.seconds_at() if baseline else prediction.seconds_at(dense=True)
     own, other = prediction.rounds_to(target), baseline.rounds_to(target) if baseline else None
     to_target = None
     if baseline and own and other and not prediction.decided:
         to_target = break_even(prediction.seconds_at(own), baseline.seconds_at(other))
     return {
         "against": str(baseline.run.log.folder) if baseline else None,
-        "per_round": break_even(prediction.seconds_at(), dense),
+        "per_round": break_even(prediction.seconds_at(), prediction.dense_seconds_at(baseline)),
         "to_target": to_target,
     }
 

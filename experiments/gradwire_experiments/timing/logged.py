@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from gradwire import ConfigError, Log, StorageError
 from gradwire.config import registry
+from gradwire.storage.table import row_count
 from gradwire.timing.clock import Clock
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
@@ -71,7 +72,7 @@ def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
     """The logs in and below these folders, and a line for each run that has no round to time."""
     logs, left_out = [], []
     for found in find(folders, ("train", "eval", "collectives", "messages", "workers")):
-        if found.log and len(found.log.tables.get("train", {}).get("round", ())):
+        if found.log and row_count(found.log.tables.get("train", {})):
             logs.append(found.log)
         else:
             line = f"{found.folder} has no finished round to time ({found.status}). {found.message}"
@@ -94,7 +95,7 @@ class LoggedRun:
 
     def __init__(self, log: Log, defaults: Defaults | None = None) -> None:
         self.log, self.config = log, completed(log.config, defaults or {})
-        if not len(log.tables.get("train", {}).get("round", ())):
+        if not row_count(log.tables.get("train", {})):
             raise StorageError(f"{log.folder} has no finished round to time.")
         if "pipeline" in log.attributes:
             raise ConfigError(cannot_retime(log))
@@ -153,7 +154,7 @@ def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
     train, collectives, messages = (tables.get(name, {}) for name in ("train", "collectives", "messages"))
     forms: list[tuple[str, str, int, bool]] = []
     begins = ends = starts = np.zeros(len(train["round"]), np.int64)
-    if len(collectives.get("round", ())):
+    if row_count(collectives):
         counts = collectives["workers"].astype(np.int64)
         starts = counts.cumsum() - counts
         single = np.logical_and.reduceat(messages["batches"] == 1, starts)

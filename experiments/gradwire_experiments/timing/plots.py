@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, PercentFormatter
 
 from gradwire_experiments.results import figures, labels
@@ -63,7 +62,7 @@ def draw_split(figure: Figure, names: Sequence[str], splits: Sequence[Mapping[st
     axes.set(xlabel=f"Modelled time of the mean round ({unit})", xlim=(0, 1.08 * left.max() or 1))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    figures.legend(figure, [Patch(color=COLOURS[part]) for part in PARTS], PARTS, handle_ems=1)
+    figures.colour_legend(figure, COLOURS, handle_ems=1)
 
 
 def _throughput(everyone: Sequence[Findings], styles: list[dict[str, Any]], path: Path) -> None:
@@ -93,8 +92,10 @@ def _break_even(
         axes, lines = figure.subplots(), []
         axes.axhline(1, color="black", linewidth=0.8)
         for (prediction, _, style), crossing in zip(shown, crossings, strict=True):
-            baseline, own = prediction.baseline(predictions), prediction.seconds_at()
-            dense = baseline.seconds_at() if baseline else prediction.seconds_at(dense=True)
+            own, dense = (
+                prediction.seconds_at(),
+                prediction.dense_seconds_at(prediction.baseline(predictions)),
+            )
             gains = [dense(b) / (own(b) or np.nan) for b in bandwidths]
             lines += axes.loglog(8 * bandwidths, gains, markevery=8, **style)
             if crossing:

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.patches import Patch
-
 from gradwire_experiments.results import figures
 from gradwire_experiments.timing.plots import COLOURS
 from gradwire_experiments.timing.tables import time_unit
@@ -43,4 +41,4 @@ def draw(runs: Sequence[tuple[str, list[Span]]], path: Path) -> None:
             axes.grid(False)
         panels[-1].set_xlim(left=0)
         panels[-1].set_xlabel(f"Modelled time ({unit})")
-        figures.legend(figure, [Patch(color=colour) for colour in COLOURS.values()], list(COLOURS))
+        figures.colour_legend(figure, COLOURS)

@@ -101,14 +101,7 @@ class Plugin(Options):
     @classmethod
     def find(cls, name: str) -> type[Self]:
         """The class that a name or a reference stands for."""
-        if registry.is_reference(name):
-            found = registry.load(name)
-        else:
-            points = {key: point for kind in cls.kinds for key, point in registry.installed(kind).items()}
-            key = registry.match(name, points)
-            if key is None:
-                raise ConfigError(f'there is no {cls.kinds[0]} "{name}". {suggest(name, points)}', "name")
-            found = points[key].load()
+        found = registry.find(name, cls.kinds, cls.kinds[0], "name")
         if not (isinstance(found, type) and issubclass(found, cls)):
             raise ConfigError(f'"{name}" is not a subclass of gradwire.{cls.__name__}.', "name")
         if missing := sorted(getattr(found, "__abstractmethods__", ())):

@@ -72,6 +72,16 @@ def load(reference: str) -> Any:
     return getattr(module, attribute)
 
 
+def find(name: str, kinds: Iterable[str], noun: str, key: str = "") -> Any:
+    """Load what a reference or an installed plugin's name stands for. `noun` and `key` are for the error."""
+    if is_reference(name):
+        return load(name)
+    points = {spelt: point for kind in kinds for spelt, point in installed(kind).items()}
+    if (known := match(name, points)) is None:
+        raise ConfigError(f'there is no {noun} "{name}". {suggest(name, points)}', key)
+    return points[known].load()
+
+
 def reference_to(thing: Any) -> str:
     """The reference with which `load` finds a class or function again."""
     file = getattr(sys.modules.get(thing.__module__), "__file__", None)

@@ -1,7 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old content or the new, and nothing between."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +24,14 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"cannot write {path}: {(error.strerror or str(error)).lower()}.") from None
 
 
+@contextmanager
+def creating(path: Path) -> Iterator[None]:
+    """Like `writing`, but first make the folders that the file goes in."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+
+
 def replace(path: Path, data: bytes) -> None:
     """Give a file this content."""
     with replacing(path) as file:
@@ -42,9 +50,15 @@ def replacing(path: Path, buffering: int = -1) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            remove([partial])
         sync_folder(path.parent)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    """Delete those of the files that exist and can be deleted."""
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 def sync_folder(folder: Path) -> None:

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +15,11 @@ Columns = dict[str, NDArray[Any]]
 Rows = dict[str, dict[str, list[Any]]]  # table -> column -> values
 
 BLOCK_ROWS = 4096
+
+
+def row_count(table: Mapping[str, Sized]) -> int:
+    """Count the rows of a table that is given as columns. A table with no columns has none."""
+    return len(next(iter(table.values()), ()))
 
 
 class Table:
@@ -33,8 +38,7 @@ class Table:
 
     def append(self, rows: Mapping[str, Sequence[Any]]) -> None:
         """Add rows, given as columns of equal length."""
-        count = len(next(iter(rows.values()), ()))
-        if not count:
+        if not (count := row_count(rows)):
             return
         for name, values in rows.items():
             if isinstance(values[0], str):

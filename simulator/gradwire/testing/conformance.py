@@ -10,7 +10,7 @@ import torch
 from gradwire.config import registry
 from gradwire.config.options import Count, convert, split_name
 from gradwire.devices import tuned
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError
 from gradwire.plugins.aggregator import Aggregator
 from gradwire.plugins.algorithm import Algorithm
 from gradwire.plugins.compressor import Compressor
@@ -62,15 +62,7 @@ def _build(value: Any) -> Aggregator | Algorithm:
         _expect_importable(value)
         value = registry.reference_to(value)
     name, _ = split_name(value)
-    if registry.is_reference(name):
-        found = registry.load(name)
-    else:
-        points = {key: point for kind in _KINDS for key, point in registry.installed(kind).items()}
-        if (key := registry.match(name, points)) is None:
-            raise ConfigError(
-                f'there is no compressor, aggregator or algorithm "{name}". {suggest(name, points)}'
-            )
-        found = points[key].load()
+    found = registry.find(name, _KINDS, "compressor, aggregator or algorithm")
     for base in (Aggregator, Algorithm):
         if isinstance(found, type) and issubclass(found, base):
             return base.build(value)
