@@ -7,7 +7,7 @@ from gradwire import kernels
 
 
 def clipped(x: Tensor, radius: float) -> Tensor:
-    """`x` itself if its norm is within `radius`, and otherwise a copy that is scaled to that norm."""
+    """Return `x` itself if its norm is within `radius`, and otherwise a copy that is scaled to that norm."""
     norm = float(kernels.bucket_norms(x, "l2"))
     if norm <= radius:
         return x

@@ -98,7 +98,7 @@ class DGC(Aggregator):
         return mean.index_copy_(0, dense, group.mean(unsent_dense.pop)) if len(dense) else mean
 
     def server_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """What steps along this aggregator's results in place of the algorithm's `optimizer`."""
+        """Return the optimizer that steps along DGC's results, in place of the algorithm's `optimizer`."""
         if isinstance(optimizer, PlainSGD) and optimizer.weight_decay and self.momentum:
             return _DecayWithMomentum(self.momentum, optimizer.weight_decay)
         return optimizer

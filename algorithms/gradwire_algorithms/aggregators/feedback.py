@@ -28,7 +28,7 @@ class Tracking(Feedback):
     def differences(
         self, group: Group, update: PerWorker[Tensor], own: PerWorker[Tensor], layout: Layout, settle: Echo
     ) -> Tensor:
-        """The inner rule's mean of `update` minus `own`. `settle` learns what each difference decodes to."""
+        """Aggregate `update` minus `own` by the inner rule. `settle` is told what each difference decodes to."""
         message, wanted = layout.zeros(), dict[int, Tensor]()
 
         def difference(worker: int) -> Tensor:
@@ -46,7 +46,7 @@ class Tracking(Feedback):
 
 
 def contracting(rule: Aggregator) -> Aggregator:
-    """The form of a rule whose error is below its input. Any other error would grow each time it is fed back."""
+    """Return the form of a rule whose error is smaller than its input, since a larger one grows when fed back."""
     if isinstance(rule, RandK) and rule.scaled is None:
         rule = replace(rule, scaled=False)
     if isinstance(rule, RandK | GlobalRandK) and rule.scaled and (rule.ratio or 0) <= 0.5:

@@ -62,7 +62,10 @@ class MultiKrum(Krum):
 
 
 def _squared_distances(updates: list[Tensor]) -> Tensor:
-    """From differences, since inner products would cancel. An update that is not finite is infinitely far."""
+    """Compute all pairs' squared distances from differences, as inner products would cancel.
+
+    An update that is not finite is infinitely far.
+    """
     n, device = len(updates), updates[0].device
     pairs = torch.zeros(n * (n - 1) // 2, dtype=torch.float64, device=device)
     for block in blocks(updates):

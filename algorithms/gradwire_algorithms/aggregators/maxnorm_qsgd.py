@@ -73,7 +73,7 @@ class MaxNormQSGD(Aggregator):
         return group.mean(send).div_(integers[-2]).mul_(norm)
 
     def _nearest(self, x: Tensor, norm: Tensor) -> Tensor:
-        """The codes of `kernels.quantize`, for the nearest level."""
+        """Round to the nearest level, and return codes like those of `kernels.quantize`."""
         ratio = relative_magnitudes(x, norm)
         if self.levels == "uniform":
             level = ratio.mul_(2**self.bits - 1).round_().int()
@@ -84,7 +84,7 @@ class MaxNormQSGD(Aggregator):
 
 
 def largest_magnitude(group: Group, held: PerWorker[Tensor]) -> Tensor:
-    """The shared scale: an all-reduce of one float."""
+    """Find the scale that the workers share, by an all-reduce of one float."""
     return group.max(lambda worker: kernels.bucket_norms(held(worker), "max"))
 
 

@@ -25,7 +25,7 @@ class Mean(Aggregator):
 
 
 def echoed(update: PerWorker[Tensor], echo: Echo | None) -> PerWorker[Tensor]:
-    """The message of a worker that sends its update as it is."""
+    """Wrap `update` so that each worker's vector is also passed to `echo`."""
 
     def send(worker: int) -> Tensor:
         x = update(worker)

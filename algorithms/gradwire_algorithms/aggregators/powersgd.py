@@ -60,7 +60,7 @@ class PowerSGD(Aggregator):
         return _product(ps, group.state["q"], first[p_size:], layout)
 
     def _starts(self, group: Group, layout: Layout) -> list[Tensor]:
-        """Last round's Q. A column of zeros would stay zero for ever, so it is drawn anew."""
+        """Return last round's Q for each matrix. A column of zeros would stay zero for ever, so it is redrawn."""
         rng, starts = group.rng("q"), []
         for n, shape in enumerate(filter(_is_matrix, layout.shapes)):
             columns = math.prod(shape[1:])

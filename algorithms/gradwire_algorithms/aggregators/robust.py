@@ -39,7 +39,7 @@ class RobustRule(Aggregator):
 
     @abstractmethod
     def combine(self, group: Group, updates: list[Tensor]) -> Tensor:
-        """The result, from the updates as the server decodes them. They may hold anything, NaN included."""
+        """Combine the updates as the server decodes them. They may hold anything, NaN included."""
 
     def check_with(self, settings: Settings) -> None:
         if isinstance(settings.aggregator, Tracking):
@@ -64,7 +64,7 @@ class RobustRule(Aggregator):
 
 
 def blocks(updates: list[Tensor]) -> Iterator[Tensor]:
-    """The matrix with a row for each update, some columns at a time."""
+    """Yield the matrix with a row for each update, some columns at a time."""
     width = max(_BLOCK // len(updates), 1024)
     for start in range(0, len(updates[0]), width):
         yield torch.stack([x[start : start + width] for x in updates])
@@ -91,7 +91,7 @@ def distances_to(point: Tensor, updates: list[Tensor]) -> Tensor:
 
 
 def weighted_sum(updates: list[Tensor], weights: list[float]) -> Tensor:
-    """In float64. An update of weight zero is left out, so it need not be finite."""
+    """Add up the weighted updates in float64. One of weight zero is left out, so it need not be finite."""
     total = torch.zeros_like(updates[0], dtype=torch.float64)
     for x, weight in zip(updates, weights, strict=True):
         if weight:

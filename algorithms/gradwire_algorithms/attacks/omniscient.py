@@ -37,4 +37,4 @@ class Omniscient(Attack, ABC):
 
     @abstractmethod
     def forge(self, mean: HonestMean, honest: int, faulty: int) -> Tensor:
-        """The vector, given how many of each kind are in the round."""
+        """Return the vector that the faulty workers send, given the numbers of honest and faulty ones."""

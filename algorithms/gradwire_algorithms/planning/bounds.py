@@ -14,7 +14,7 @@ _HALVINGS = 6
 
 
 def lower_bound(problem: Problem, known_seconds: float) -> float:
-    """The most of: perfect balance, the longest operator, and the best on a cluster that is simpler and better."""
+    """Return the largest of three bounds: perfect balance, the longest operator, and a better cluster's optimum."""
     chain, hardware = problem.chain, problem.hardware
     balance = chain.seconds[-1] * problem.replicas / hardware.speeds.sum()
     low, high = float(max(balance, np.diff(chain.seconds).max() / hardware.speeds.max())), known_seconds
@@ -27,7 +27,7 @@ def lower_bound(problem: Problem, known_seconds: float) -> float:
 
 
 def sets(kinds: list[list[int]]) -> int:
-    """How many sets of devices differ, if those of one kind do not."""
+    """Count the different sets of devices, where devices of one kind are interchangeable."""
     return math.prod(len(kind) + 1 for kind in kinds)
 
 

@@ -13,7 +13,7 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Each array has an entry for each cut, the two ends included. All but `crossing` total what is before it."""
+    """Running totals with an entry for each cut, both ends included. `crossing` alone is not a total."""
 
     cuts: Array  # as places in the graph
     seconds: Array  # forward and backward, at speed 1
@@ -25,7 +25,7 @@ class Chain:
 
     @classmethod
     def of(cls, graph: OperatorGraph, flops_per_second: float, optimizer_states: int) -> Self:
-        """The optimizer keeps `optimizer_states` numbers for each that it trains."""
+        """Build a graph's chain, for an optimizer that keeps `optimizer_states` numbers for each trained one."""
         operators, count = graph.operators, len(graph.operators)
         if graph.measured:
             times = np.array([(each.forward_seconds, each.backward_seconds) for each in operators])
@@ -59,7 +59,7 @@ class Chain:
         return len(self.cuts) - 1
 
     def only(self, cuts: ArrayLike) -> Self:
-        """With no other cuts than these, which are places in the graph."""
+        """Return the chain with no cuts but these, which are places in the graph."""
         kept = np.searchsorted(self.cuts, cuts)
         return type(self)(**{key: totals[kept] for key, totals in vars(self).items()})
 

@@ -22,7 +22,7 @@ def _at_least_one(value: float | None, key: str, unit: str) -> None:
 
 @dataclass(frozen=True)
 class Device(Options):
-    """At `speed` 2 it computes in half the profile's time. Without `memory`, everything fits."""
+    """One device. At `speed` 2 it computes in half the profile's time, and without `memory` everything fits."""
 
     name: str
     speed: Annotated[float, Ge(1e-4), Le(1e6)] = 1.0

@@ -24,7 +24,7 @@ class Split(NamedTuple):
 
 
 class Hardware:
-    """A cluster, seen by teams. A team goes at the pace of its slowest device and its slowest link."""
+    """A cluster's speeds, memories and links. A team, one stage's replicas, is as slow as its slowest part."""
 
     def __init__(self, speeds: Array, memories: Array, bandwidths: Array) -> None:
         self.speeds, self.memories, self.bandwidths = speeds, memories, bandwidths
@@ -38,7 +38,7 @@ class Hardware:
 
     @classmethod
     def unlinked(cls, speeds: Array, memories: Array) -> "Hardware":
-        """Devices between which sending is free."""
+        """Build hardware whose devices send to each other for free."""
         return cls(speeds, memories, np.full((len(speeds), len(speeds)), math.inf))
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class Hardware:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What to split, over what, and how it is run. Times are for one micro-batch."""
+    """A model to split, the hardware for it, and the schedule. Times are for one micro-batch."""
 
     chain: Chain
     hardware: Hardware

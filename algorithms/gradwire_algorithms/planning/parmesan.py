@@ -33,7 +33,7 @@ class DoesNotFit(ConfigError):
 
 
 def solve(problem: Problem, k: int | None = None) -> Solution:
-    """The split with the fastest slowest stage. A given `k` coarsens even a small graph."""
+    """Find the split whose slowest stage is fastest. A given `k` coarsens even a small graph."""
     _check(problem)
     if k is None:
         small = _width(problem) is None and len(problem.chain) <= EXACT_OPERATORS
@@ -127,7 +127,7 @@ def _check(problem: Problem) -> None:
 
 
 def _width(problem: Problem) -> int | None:
-    """How many states of each depth a search can keep, if not all."""
+    """Return how many states of each depth a search can afford to keep, or None for all."""
     hardware = problem.hardware
     few = len(hardware) <= EXACT_DEVICES or (problem.replicas == 1 and sets(hardware.kinds) <= EXACT_SETS)
     return None if few else max(_STATES // problem.most_stages, 4)

@@ -24,7 +24,7 @@ Level = dict[Taken, dict[Team, Array]]
 
 
 class Search:
-    """With `order`, only the cuts are chosen. With `width`, only so many states of each depth are kept."""
+    """A search for splits. With `order` it chooses only cuts; with `width` it keeps so many states a depth."""
 
     def __init__(self, problem: Problem, width: int | None = None, order: Sequence[Team] = ()) -> None:
         self.problem, self.width, self.order = problem, width, order
@@ -153,7 +153,7 @@ class Search:
         return [team for team in free if all(twins[each] in taken or twins[each] in team for each in team)]
 
     def _capacity(self, taken: Taken) -> tuple[float, float]:
-        """At most the speed and the memory that one replica has left."""
+        """Return upper bounds on the speed and the memory that one replica has left."""
         hardware, replicas = self.problem.hardware, self.problem.replicas
         devices: Iterable[int] = itertools.chain(*self.order) if self.order else range(len(hardware))
         left = [device for device in devices if device not in taken]

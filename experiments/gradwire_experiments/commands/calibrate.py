@@ -77,7 +77,7 @@ def calibrate(
 
 
 def _check(out: Path, header: str) -> None:
-    """Only an earlier calibration is overwritten, never a config."""
+    """Refuse an `out` that cannot be written, or that holds anything but an earlier calibration."""
     if not os.access(out.parent, os.W_OK):
         raise ConfigError(f"the folder {out.parent} does not exist, or cannot be written.", "--out")
     try:

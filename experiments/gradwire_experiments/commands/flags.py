@@ -9,7 +9,7 @@ from gradwire.errors import ConfigError
 
 
 def option(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
-    """A flag whose help says its default itself."""
+    """Declare a flag whose help text states its own default."""
     return Option(*names, help=help, metavar=metavar, show_default=False, **more)
 
 
@@ -26,7 +26,7 @@ WarmupFlag = Annotated[int, Option(min=0, metavar="N", help="Time the first N ro
 
 
 def changed_keys(changes: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys of `--set`, and over them those of the flags that were given."""
+    """Merge the dotted keys of `--set` with those of the `flags` that were given, which win."""
     keys: dict[str, Any] = {}
     for text in changes or ():
         key, equals, value = text.partition("=")

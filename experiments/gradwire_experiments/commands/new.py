@@ -57,7 +57,7 @@ def new(
 
 
 def _names(name: str, source: str) -> tuple[str, str]:
-    """The file's name and the class's."""
+    """Derive the names of the file and of the class from the one that the user typed."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*(\.py)?", name):
         raise ConfigError(
             f"{name!r} cannot name a file and a class. Start with a letter, and go on with letters, digits "

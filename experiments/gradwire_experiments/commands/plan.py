@@ -112,7 +112,7 @@ def plan(
     if out:
         documents.write(out, found.json())
     if timeline:
-        from gradwire_experiments.planning.picture import draw
+        from gradwire_experiments.planning.schedule_plot import draw
 
         draw(found, timeline)
     if as_json:

@@ -54,19 +54,20 @@ def report(
     It writes a table, figures for a paper, and a page. The runs may still be going.
     """
     from gradwire.config.options import convert
-    from gradwire_experiments.report import comparison, generations, notes, results, selection, tables
+    from gradwire_experiments.report import comparison, generations, notes, selection, tables
+    from gradwire_experiments.report.runs import TimingOptions, read_runs
 
     traffic = convert("--bytes", Literal["up", "down", "both"], traffic)
-    timing = results.Timing(warmup, changed_keys(changes, {"network.bandwidth": bandwidth}))
-    runs = results.read(folders, timing, selection.selected(folders, where) if where else None)
+    timing = TimingOptions(warmup, changed_keys(changes, {"network.bandwidth": bandwidth}))
+    runs = read_runs(folders, timing, selection.selected(folders, where) if where else None)
     compared = comparison.compare(runs, metric, best, target, tune or (), traffic, timing)
 
     places = [folder.expanduser() for folder in folders]
     places = [place if place.is_dir() else place.parent for place in places]
     out = (out or places[0]).expanduser()
     if not as_json:  # first, so that it is seen at once, and even if the folder cannot be written
-        tables.show(tables.sheet(compared))
-        if by_generation := generations.sheet(compared):
+        tables.show(tables.text_table(compared))
+        if by_generation := generations.text_table(compared):
             print()
             tables.show(by_generation)
     if write:

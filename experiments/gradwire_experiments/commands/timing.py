@@ -49,8 +49,8 @@ def timing(
     """
     from gradwire.config.options import convert
     from gradwire.storage import files
-    from gradwire_experiments.timing import analysis, staged
-    from gradwire_experiments.timing.logged import cannot_retime, read_runs
+    from gradwire_experiments.timing import analysis, pipeline_runs
+    from gradwire_experiments.timing.logged import cannot_retime, read_logs
 
     suffix = convert("--format", Literal["png", "pdf", "svg"], suffix.lstrip("."))
     if rounds and not (trace or timeline):
@@ -65,7 +65,7 @@ def timing(
     }
     keys = (_network_keys(network) if network else {}) | changed_keys(changes, flags)
 
-    logs, left_out = read_runs(folders)
+    logs, left_out = read_logs(folders)
     pipelines = [log for log in logs if "pipeline" in log.attributes]
     logs = [log for log in logs if "pipeline" not in log.attributes]
     if pipelines and any((keys, workers, target, metric, warmup, plots, trace, timeline)):
@@ -96,7 +96,7 @@ def timing(
 
         written += plotting.draw(predictions, everyone, goal, plots, suffix)
 
-    own_times = [staged.findings(log) for log in pipelines]
+    own_times = [pipeline_runs.findings(log) for log in pipelines]
     if as_json:
         both = everyone + own_times
         print(json.dumps(both if len(both) > 1 else both[0], indent=2))

@@ -49,7 +49,7 @@ class Entry:
 
 
 def entries(which: str | None = None) -> list[Entry]:
-    """Everything, or what is of one kind or name."""
+    """List every plugin, recipe and sweep, or those of the kind or name `which`."""
     for kind in _FILES:
         if which and registry.match(which, (kind, f"{kind}s")):
             return [_entry(kind, name) for name in _names(kind)]
@@ -76,7 +76,7 @@ def from_torchvision(entry: Entry) -> bool:
 
 
 def spell(entry: Entry) -> str:
-    """The options as overrides would give them. Defaults that are plugins go by their names."""
+    """Write an entry's options as overrides would give them. Defaults that are plugins go by their names."""
 
     def value(default: Any) -> str:
         if isinstance(default, dict) and "name" in default:
@@ -92,7 +92,7 @@ def spell(entry: Entry) -> str:
 
 
 def _short_name(name: str) -> str:
-    """`torchvision/alexnet` is `alexnet`, but `torchvision/resnet18` is not `resnet18`."""
+    """Drop `torchvision/` from a model's name, unless gradwire has its own model of that name."""
     from gradwire.models import zoo
 
     short = zoo.torchvision_name(name)

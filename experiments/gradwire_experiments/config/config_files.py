@@ -36,7 +36,7 @@ def sweeps() -> dict[str, Path]:
 
 
 def find(name: str | Path, sweep: bool = False) -> Path:
-    """The file of this name, or else the shipped recipe or sweep. `sweep` says which is looked for."""
+    """Find the file of this name, or else the shipped recipe or sweep. `sweep` says which is looked for."""
     path = Path(name).expanduser()
     if path.is_file() or (path.exists() and not path.is_dir()):
         return path
@@ -58,7 +58,7 @@ def find(name: str | Path, sweep: bool = False) -> Path:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """A TOML file's table. Paths and `file.py:Name` references in it are relative to the file."""
+    """Read a TOML file. Paths and `file.py:Name` references in it are relative to the file."""
     text = read_text(path)
     try:
         return dict(_placed(tomllib.loads(text), path.absolute().parent, DEEPEST))

@@ -23,7 +23,7 @@ ConfigLike = Config | Mapping[str, Any] | Path | str | None
 
 
 def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
-    """From a recipe's name, a file, a table or a `Config`, with overrides such as `["rounds=200"]`.
+    """Build a config from a recipe's name, a file, a table or a `Config`, and overrides like `["rounds=200"]`.
 
     If a whole table replaces one whose keys its plugin also has, a note on standard error names them.
     """
@@ -56,7 +56,7 @@ def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Conf
 
 
 def first_release_config(folder: Path) -> dict[str, Any] | None:
-    """The config of the run in a folder, if the first release started it."""
+    """Read the config of the run in a folder, if the first release started it."""
     with suppress(StorageError):
         if is_of_first_release(log := read_log(folder, ())):
             return log.config
@@ -66,7 +66,7 @@ def first_release_config(folder: Path) -> dict[str, Any] | None:
 def build(
     table: Mapping[str, Any], changes: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> Config:
-    """The config of a table with some dotted keys changed. `stored` is that of a first release's run to continue."""
+    """Build the config of a table with some dotted keys changed. `stored` is a first release's, to continue."""
     edit = Edit(table, changes)
     if stored:
         edit.read_as_first_release(stored)
@@ -91,12 +91,12 @@ def build(
 
 
 def in_file(error: ConfigError, file: Path | str) -> ConfigError:
-    """The same error, with the file's name before its key."""
+    """Return the same error, with the file's name before its key."""
     return error.at(f"{file}: {error.key}" if error.key else str(file))
 
 
 def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """The table's keys that the changes drop, though they would make a difference to the resulting `config`."""
+    """Find the table's keys that the changes drop, though they would make a difference to `config`."""
 
     def matters(key: str, value: Any) -> bool:
         try:
@@ -108,7 +108,7 @@ def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Conf
 
 
 def stored_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> list[str]:
-    """The keys in which `config`, built for a first release's run, differs from a new run's."""
+    """Find the keys in which `config`, built for a first release's run, differs from a new run's."""
     try:
         new = dict(flatten(build(table, changes).table()))
     except ConfigError as error:

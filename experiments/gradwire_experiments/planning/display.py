@@ -1,4 +1,4 @@
-"""A plan, for the terminal."""
+"""Printing a plan: its stages, what they achieve, and its schedule in letters."""
 
 import shutil
 from collections.abc import Iterator
@@ -114,7 +114,7 @@ def _results(plan: Plan) -> Iterator[str]:
 
 
 def _schedule(plan: Plan, width: int) -> Iterator[str]:
-    """A column shows what fills most of its time. Passes that are narrower than the columns run together."""
+    """Yield a line of letters for each stage. A letter shows what fills most of its slice of time."""
     if not plan.batch_seconds:
         return
     columns = min(width, 200) - 7

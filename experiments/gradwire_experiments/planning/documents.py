@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 
 def dumps(kind: str, fields: dict[str, Any], indent: int | None = None) -> str:
-    """The text of a "plan" or a "profile"."""
+    """Write the fields of a "plan" or a "profile" as JSON."""
     return json.dumps(
         {"format": f"gradwire {kind}", "format_version": FORMAT_VERSION, **fields}, indent=indent
     )
 
 
 def loads(kind: str, cls: type[T], text: str, path: Path) -> T:
-    """The dataclass that a file's text holds."""
+    """Read the dataclass `cls` from the text of the file at `path`."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -47,7 +47,7 @@ def loads(kind: str, cls: type[T], text: str, path: Path) -> T:
 
 
 def check_replaceable(kind: str, path: Path) -> None:
-    """Only an earlier file of this kind is overwritten, never a cluster or a model."""
+    """Refuse to overwrite anything but an earlier file of this kind, such as a cluster or a model."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     with suppress(ConfigError):

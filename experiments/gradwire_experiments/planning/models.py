@@ -20,7 +20,7 @@ from gradwire_experiments.planning.request import Request
 
 
 def traced(request: Request) -> Traced:
-    """The forward pass of one micro-batch, in training mode."""
+    """Build the model and trace the forward pass of one micro-batch, in training mode."""
     if registry.match("name", request.keys):
         raise ConfigError("cannot change the model's name, which is the command's argument.", "--set")
     try:
@@ -53,7 +53,7 @@ def traced(request: Request) -> Traced:
 
 
 def profiled(request: Request, traced: Traced) -> OperatorGraph:
-    """Its FLOPs and bytes, and its times if they are asked for."""
+    """Count the traced model's FLOPs and bytes, and measure its times if the request asks for that."""
     name = registry.match(request.name, MODELS) or Path(request.name).name
     if not request.measure:
         return profile(traced, name)
@@ -63,7 +63,7 @@ def profiled(request: Request, traced: Traced) -> OperatorGraph:
 
 
 def fingerprint(traced: Traced) -> str:
-    """All that a profile depends on: the operators, their arguments and shapes, and what is trained."""
+    """Describe all that a profile depends on: the operators, their arguments and shapes, and what trains."""
     program = traced.program
     trained = [program.state_dict[name].requires_grad for name in program.graph_signature.parameters]
     code = program.graph_module.print_readable(print_output=False, include_stride=True)
@@ -71,7 +71,7 @@ def fingerprint(traced: Traced) -> str:
 
 
 def hardware(name: str) -> str:
-    """What a measurement on this device would be a measurement of."""
+    """Describe the hardware that the named device would be measured on."""
     with tuned(device := _device(name), threads=1):
         return measuring.describe(device)
 

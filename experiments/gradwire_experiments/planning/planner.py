@@ -17,7 +17,7 @@ OPTIMIZER_STATES: dict[OptimizerName, int] = {"sgd": 0, "momentum": 1, "adam": 2
 
 
 def read_cluster(path: Path) -> Cluster:
-    """A cluster file, checked."""
+    """Read and check a cluster file."""
     table = read_table(path)
     try:
         return Cluster.build(table)
@@ -26,7 +26,7 @@ def read_cluster(path: Path) -> Cluster:
 
 
 def usual_microbatches(devices: int, batch_size: int | None = None) -> int:
-    """Four for each device of a pipeline, as GPipe advises, or else the most that divide the batch evenly."""
+    """Return four micro-batches for each device, as GPipe advises, or the most below that divide the batch."""
     return max(count for count in range(1, 4 * max(devices, 1) + 1) if not (batch_size or 0) % count)
 
 
@@ -41,7 +41,7 @@ def plan(
     stages: int | None = None,
     k: int | None = None,
 ) -> Plan:
-    """The split of `graph` over `cluster` whose slowest stage is fastest."""
+    """Find the split of `graph` over `cluster` whose slowest stage is fastest."""
     chain = Chain.of(graph, cluster.flops_per_second, OPTIMIZER_STATES[optimizer])
     microbatches = microbatches or usual_microbatches(stages or len(cluster.devices) // replicas)
     problem = Problem(chain, Hardware.of(cluster), microbatches, schedule, replicas, stages)

@@ -16,7 +16,10 @@ from gradwire_experiments.planning import documents
 
 @dataclass(frozen=True)
 class Plan:
-    """Times are for one micro-batch, but for `batch_seconds`. docs/planning.md describes each key."""
+    """A model's stages and their costs, as docs/planning.md lists them.
+
+    Times but `batch_seconds` are per micro-batch.
+    """
 
     model: str
     signature: str
@@ -50,7 +53,7 @@ class Plan:
         return tuple(stage["first"] for stage in self.stages[1:])
 
     def steps(self) -> list[Step]:
-        """The schedule of one batch."""
+        """Return the schedule of one batch."""
         return _steps(self.schedule, self.microbatches, self.stages)
 
     def json(self) -> str:
@@ -58,12 +61,12 @@ class Plan:
 
 
 def read_plan(path: Path) -> Plan:
-    """The plan that `gradwire plan --out` saved."""
+    """Read the plan that `gradwire plan --out` saved."""
     return documents.loads("plan", Plan, read_text(path), path)
 
 
 def describe(graph: OperatorGraph, problem: Problem, solution: Solution, names: list[str]) -> Plan:
-    """Spell out a solution. `names` are the devices'."""
+    """Turn the solver's solution into a plan. `names` are those of the devices."""
     stages, even = _stages(graph, problem, solution.split, names), even_split(problem)
     steps = _steps(problem.schedule, problem.microbatches, stages)
     batch_seconds, busy = max(step.end for step in steps), sum(step.end - step.start for step in steps)

@@ -34,7 +34,7 @@ def is_file(name: str) -> bool:
 
 
 def read_profile(path: Path) -> OperatorGraph:
-    """A profile that `--save-profile` wrote, or one of PipeDream's."""
+    """Read a profile that `--save-profile` wrote, or one of PipeDream's."""
     text = read_text(path)
     if text.lstrip().startswith("{"):
         return documents.loads("profile", OperatorGraph, text, path)
@@ -49,7 +49,7 @@ def write_profile(graph: OperatorGraph, path: Path) -> None:
 
 
 def profile_of(request: Request, cached: bool = True) -> OperatorGraph:
-    """The model's profile. Without `cached` it is made anew, and replaces the cache's."""
+    """Return the model's profile. Without `cached` it is made anew, and replaces the one in the cache."""
     facts, traced = [repr(request), *_versions()], None
     if registry.is_reference(request.name) or request.measure:
         from gradwire_experiments.planning import models
@@ -76,7 +76,7 @@ def profile_of(request: Request, cached: bool = True) -> OperatorGraph:
 
 
 def _versions() -> list[str]:
-    """Of all the code that a built-in model's profile depends on."""
+    """Identify the versions of all the code that a built-in model's profile depends on."""
     engine = Path(gradwire.__file__).parent
     sources = [path for part in ("models", "pipeline", "timing") for path in engine.glob(f"{part}/**/*.py")]
     sources = [*sorted(sources), Path(__file__).with_name("models.py")]

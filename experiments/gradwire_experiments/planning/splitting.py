@@ -26,7 +26,7 @@ def split(
     optimizer_states: int = 1,
     traced: Traced | None = None,
 ) -> Plan:
-    """Stages of balanced FLOPs for the micro-batch `inputs`: so many, or the fewest that fit `memory_bytes` each."""
+    """Plan stages of balanced FLOPs for the micro-batch `inputs`: `stages`, or the fewest in `memory_bytes` each."""
     graph = profile(traced or trace(model, inputs), type(model).__name__)
     chain = Chain.of(graph, Cluster.flops_per_second, optimizer_states)
 

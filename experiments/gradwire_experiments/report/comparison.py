@@ -11,7 +11,7 @@ from typing import Any
 from gradwire.storage.table import Columns
 from gradwire.task.metrics import Metric
 from gradwire_experiments.report.methods import LEARNING_RATES, Method, methods
-from gradwire_experiments.report.results import AS_LOGGED, COSTS, Run, Timing
+from gradwire_experiments.report.runs import AS_LOGGED, COSTS, Run, TimingOptions
 from gradwire_experiments.report.selection import tuned_keys
 from gradwire_experiments.results.metric import choose, combined, first_at_target, parse_target
 
@@ -23,7 +23,7 @@ _TARGET_SHARE = 0.95  # of the best method's accuracy
 
 @dataclass(frozen=True)
 class Comparison:
-    """`traffic` is a key of `TRAFFIC`: which bytes the table and the figures count."""
+    """The methods that a report compares. `traffic` is a key of `TRAFFIC`, and says which bytes count."""
 
     runs: list[Run]
     methods: list[Method]
@@ -32,14 +32,14 @@ class Comparison:
     metric: Metric  # the one that ranks the methods
     target: float | None
     traffic: str
-    timing: Timing
+    timing: TimingOptions
 
-    def sent(self, costs: Mapping[str, Any]) -> Any:
-        """The bytes that count, of a run's totals or of its columns."""
+    def counted_bytes(self, costs: Mapping[str, Any]) -> Any:
+        """Add up the bytes that `traffic` counts, from a run's totals or from its columns."""
         return sum(costs[name] for name in TRAFFIC[self.traffic])
 
     @cached_property
-    def tuned(self) -> list[str]:
+    def tuned_keys(self) -> list[str]:
         """The tuned keys that are worth a column: the learning rate, and any other that varies."""
         values: dict[str, set[str]] = {}
         for candidate in (each for method in self.methods for each in method.candidates):
@@ -49,18 +49,18 @@ class Comparison:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """As plain values, with None for what is unknown. docs/reports.md describes each."""
+        """A row of plain values for each method, with None for what is unknown. docs/reports.md lists them."""
         return [self._row(method) for method in self.methods]
 
     def _row(self, method: Method) -> Row:
         chosen, done = method.chosen, method.chosen.finished
         scores = list(chosen.scores(self.metric.name).values())
-        arrivals = [row for run in done if (row := self._arrival(run.tested))]
+        arrivals = [row for run in done if (row := self._at_target(run.evaluations))]
         up = sum(run.totals["bytes_up"] for run in done)
         others = [run for run in method.runs if not run.finished]
         return {
             "method": method.label,
-            **{key: chosen.values.get(key) for key in self.tuned},
+            **{key: chosen.values.get(key) for key in self.tuned_keys},
             "chosen_on": method.chosen_on,
             "at_grid_edge": bool(method.edges()),
             "seeds": len(chosen.runs),
@@ -83,8 +83,8 @@ class Comparison:
             "runs_unfinished": sum(run.status != "diverged" for run in others),
         }
 
-    def _arrival(self, tested: Columns) -> dict[str, float] | None:
-        """The first evaluation that meets the target."""
+    def _at_target(self, tested: Columns) -> dict[str, float] | None:
+        """Return the round and the costs of the first evaluation that meets the target."""
         row = None if self.target is None else first_at_target(self.metric, self.target, tested)
         return None if row is None else {name: tested[name][row].item() for name in ("round", *COSTS)}
 
@@ -96,10 +96,13 @@ def compare(
     target: str | None = None,
     tune: Sequence[str] = (),
     traffic: str = "up",
-    timing: Timing = AS_LOGGED,
+    timing: TimingOptions = AS_LOGGED,
 ) -> Comparison:
-    """The arguments are the options of `gradwire report`."""
-    listed, columns = combined(run.metrics for run in runs), {name for run in runs for name in run.tested}
+    """Group the runs into methods and compare them. The arguments are the options of `gradwire report`."""
+    listed, columns = (
+        combined(run.metrics for run in runs),
+        {name for run in runs for name in run.evaluations},
+    )
     measure = choose(listed, columns - {"round", "examples", "validation_examples", *COSTS}, metric, best)
     found, repeats = methods(runs, measure, tuned_keys(runs, tune))
     goal = _default_target(found, measure) if target is None else parse_target(measure, target)
@@ -107,7 +110,7 @@ def compare(
 
 
 def _default_target(found: Sequence[Method], metric: Metric) -> float | None:
-    """A whole percentage near the best accuracy. For other metrics, the worst that a chosen run ends at."""
+    """Return 95% of the best accuracy or, for another metric, the worst value that a chosen run ends at."""
     scores = [own for method in found if (own := list(method.chosen.scores(metric.name).values()))]
     if not scores:
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from gradwire.timing.rounds import Floats
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.results import labels
 
 MOST_LINES = 10
@@ -19,7 +19,7 @@ _MOST_POINTS = 400
 
 @dataclass(frozen=True)
 class Curve:
-    """`x` has the axes `round`, `bytes` and `seconds`. `low` and `high` are the extremes of the seeds."""
+    """A method's line in a figure. `x` has `round`, `bytes` and `seconds`; `low` and `high` span the seeds."""
 
     x: dict[str, Floats]
     mean: Floats
@@ -28,12 +28,12 @@ class Curve:
 
 
 def drawn_runs(method: Method) -> list[Run]:
-    """Its finished seeds. If there are none, the one run that has come furthest, which `legend` says."""
+    """Return the method's finished seeds or, if there are none, the one run that has come furthest."""
     return method.chosen.finished or [max(method.chosen.runs, key=lambda run: run.totals.get("round", 0))]
 
 
-def legend(method: Method) -> str:
-    """The method's label, with a word of warning if its line is not the mean of all its seeds."""
+def legend_text(method: Method) -> str:
+    """Return the method's label, with a warning if its line is not the mean of all its seeds."""
     done, count = len(method.chosen.finished), len(method.chosen.runs)
     if not done:
         return f"{method.label} [{drawn_runs(method)[0].status}]"
@@ -41,9 +41,9 @@ def legend(method: Method) -> str:
 
 
 def curve(
-    comparison: Comparison, method: Method, table: Literal["tested", "trained"], column: str
+    comparison: Comparison, method: Method, table: Literal["evaluations", "training_losses"], column: str
 ) -> Curve | None:
-    """At the rounds that all the seeds have a row for."""
+    """Average a column over the method's seeds, at the rounds that all of them have a row for."""
     tables = [own for run in drawn_runs(method) if column in (own := getattr(run, table))]
     if not tables or not len(rounds := reduce(np.intersect1d, [own["round"] for own in tables])):
         return None
@@ -55,14 +55,14 @@ def curve(
         return None
     x = {
         "round": rounds.astype(np.float64),
-        "bytes": np.mean([comparison.sent(own)[rows] for own, rows in picks], 0),
+        "bytes": np.mean([comparison.counted_bytes(own)[rows] for own, rows in picks], 0),
         "seconds": np.mean([own["modelled_seconds"][rows] for own, rows in picks], 0),
     }
     return Curve(x, mean, values.min(0), values.max(0))
 
 
-def leading(comparison: Comparison) -> list[Method]:
-    """As many methods as a figure can hold: the best of each family first, then the next best of each."""
+def drawn_methods(comparison: Comparison) -> list[Method]:
+    """Choose as many methods as a figure can hold: the best of each family first, then the next best."""
     sign, turns = -comparison.metric.sign, dict[str, int]()
     means = [np.inf if row["mean"] is None else sign * row["mean"] for row in comparison.rows]
     ranked: list[tuple[int, int, int]] = []
@@ -74,7 +74,7 @@ def leading(comparison: Comparison) -> list[Method]:
 
 
 def frontier(points: Sequence[tuple[float, float]], rises: bool) -> list[int]:
-    """Of points (bytes, score), those that no other beats in both, from the fewest bytes up."""
+    """Return the indices of the (bytes, score) points that no other beats in both, by rising bytes."""
     sign, best, found = 1 if rises else -1, -np.inf, []
     for n in sorted(range(len(points)), key=lambda n: (points[n][0], -sign * points[n][1])):
         if sign * points[n][1] > best:

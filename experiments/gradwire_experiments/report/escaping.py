@@ -37,7 +37,7 @@ _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
 
 
 def latex(text: str) -> str:
-    """In ASCII that plain LaTeX sets. A character that it has no glyph for is spelt as its code point."""
+    """Escape text as ASCII that plain LaTeX sets. A character without a glyph is spelt as its code point."""
     text = unicodedata.normalize("NFC", text)
     # An empty group keeps "--" from becoming a dash, and "''" a quotation mark.
     return "".join(
@@ -61,7 +61,7 @@ def _latex(character: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """For a cell or a list item: no emphasis, link, HTML, mathematics, emoji code or new column."""
+    """Escape text for a cell or a list item, so that it makes no emphasis, link, HTML, formula or column."""
     return re.sub(
         r"[\\`*_\[\]<>|&~$#!@]|:(?=\S)|(?<=www)\.|^[-+]\B|(?<=^\d)[.)](?= )",
         lambda found: f"\\{found[0]}",
@@ -70,5 +70,5 @@ def markdown(text: str) -> str:
 
 
 def spreadsheet(value: object) -> object:
-    """A spreadsheet takes text that opens like a formula for one, unless an apostrophe comes first."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[-=+@＝＋－＠]", value) else value

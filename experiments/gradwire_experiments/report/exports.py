@@ -1,4 +1,4 @@
-"""Runs in other tools' formats."""
+"""Exporting runs as CSV and as TensorBoard events."""
 
 import io
 import math
@@ -10,7 +10,7 @@ from gradwire.errors import GradwireError
 from gradwire.storage import files
 from gradwire.storage.table import row_count
 from gradwire_experiments.report import escaping
-from gradwire_experiments.report.results import running_totals
+from gradwire_experiments.report.runs import running_totals
 from gradwire_experiments.results.finding import find
 
 EVENTS = "events.out.tfevents.0.gradwire"  # always the same, so that exporting again replaces it
@@ -18,7 +18,7 @@ _BOOKKEEPING = ("round", "in_step", "layerwise")
 
 
 def as_csv(folders: Sequence[Path], table: str) -> str:
-    """What `load_runs` gives, with no text that a spreadsheet would take for a formula."""
+    """Return the table of `load_runs` as CSV, with no text that a spreadsheet would take for a formula."""
     from gradwire_experiments.report.frames import load_runs
 
     frame = load_runs(*folders, table=table)
@@ -33,7 +33,7 @@ def as_csv(folders: Sequence[Path], table: str) -> str:
 
 
 def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
-    """An event file for each run that has a round. The step is the round, and the wall time is modelled time."""
+    """Write an event file for each run. The step is the round, and the wall time is the modelled time."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter

@@ -9,8 +9,8 @@ import pandas as pd
 
 from gradwire.errors import ConfigError, suggest
 from gradwire.storage.table import row_count
-from gradwire_experiments.report import results
 from gradwire_experiments.report.methods import LEARNING_RATES, grouped
+from gradwire_experiments.report.runs import COSTS, Run, complete_configs, condensed, running_totals
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.finding import find
 
@@ -42,18 +42,18 @@ def load_runs(*folders: Path | str, table: str = "eval") -> pd.DataFrame:
         raise ConfigError(f'there is no table "{table}". {suggest(table, TABLES)}', "table")
     runs, parts = [], []
     for found in find(folders, {"train", "eval", table}):
-        runs.append(run := results.reduced(found))
+        runs.append(run := condensed(found))
         if table == "runs":
             parts.append(pd.DataFrame([_last_row(run)]))
             continue
         logged = found.log.tables if found.log else {}
         columns = dict(logged.get(table, {}))
         if table in ("eval", "train") and row_count(columns):
-            totals = results.running_totals(logged["train"], columns["round"])
+            totals = running_totals(logged["train"], columns["round"])
             columns |= {f"total_{name}": values for name, values in totals.items()}
         parts.append(pd.DataFrame(columns))
 
-    results.complete(runs)
+    complete_configs(runs)
     filled = [part for part in parts if len(part)]
     values = pd.concat(filled, ignore_index=True) if filled else pd.DataFrame()
     method = {id(run): label for label, _, members in grouped(runs, LEARNING_RATES) for run in members}
@@ -68,14 +68,12 @@ def load_runs(*folders: Path | str, table: str = "eval") -> pd.DataFrame:
     return pd.concat([about, values, configs], axis=1)
 
 
-def _last_row(run: results.Run) -> dict[str, Any]:
-    totals = {f"total_{name}": run.totals[name] for name in results.COSTS if run.totals}
-    tested = {
-        name: column[-1] for name, column in run.tested.items() if name not in ("round", *results.COSTS)
-    }
+def _last_row(run: Run) -> dict[str, Any]:
+    totals = {f"total_{name}": run.totals[name] for name in COSTS if run.totals}
+    tested = {name: column[-1] for name, column in run.evaluations.items() if name not in ("round", *COSTS)}
     return {"message": run.message, "round": run.totals.get("round", 0), **tested, **totals}
 
 
 def _scalar(value: Any) -> Any:
-    """A list becomes text, so that rows can be grouped by it."""
+    """Turn a list into text, so that rows can be grouped by it."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value

@@ -11,10 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from gradwire.storage.log import read_log
 from gradwire.storage.table import Columns, row_count
 from gradwire.task.metrics import Metric
-from gradwire_experiments.report import curves, furniture, generations
+from gradwire_experiments.report import curves, generations, plot_parts
+from gradwire_experiments.report.canvas import Canvas
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.pictures import Canvas
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.results import figures, labels
 from gradwire_experiments.results.metric import heading
 
@@ -25,8 +25,8 @@ _PARTS: dict[str, dict[str, Any]] = {  # of a layer's weights, with the style of
 }
 
 
-def scores(canvas: Canvas, styled: Sequence[furniture.StyledMethod], metrics: Sequence[Metric]) -> None:
-    """A panel for each network and score, against the generation."""
+def scores(canvas: Canvas, styled: Sequence[plot_parts.StyledMethod], metrics: Sequence[Metric]) -> None:
+    """Draw each metric of the dense and of the slim network against the generation."""
     shown = [(method, style) for method, style in styled if generations.logged(method)]
     if not shown:
         return
@@ -46,21 +46,21 @@ def scores(canvas: Canvas, styled: Sequence[furniture.StyledMethod], metrics: Se
             axes = figure.add_subplot(1, len(panels), n, sharey=first.get(metric))
             for method, style in shown:
                 if seeds := [own[column] for own in generations.logged(method) if column in own]:
-                    y = furniture.scale(metric) * np.array(
+                    y = plot_parts.scale(metric) * np.array(
                         [values[: min(map(len, seeds))] for values in seeds]
                     )
-                    furniture.line_in_band(
+                    plot_parts.line_in_band(
                         axes, np.arange(y.shape[1]) + 1, y.mean(0), y.min(0), y.max(0), style
                     )
             axes.set(xlabel="Generation", title=network)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             if first.setdefault(metric, axes) is axes:
-                furniture.label_y(axes, heading(metric), metric)
-        furniture.legend(figure, shown)
+                plot_parts.label_y(axes, heading(metric), metric)
+        plot_parts.legend(figure, shown)
 
 
 def magnitudes(canvas: Canvas, methods: Sequence[Method]) -> None:
-    """A panel for each of a few methods, with the layers along it."""
+    """Draw the mean magnitude of each layer's weights, with a panel for each of the first few methods."""
     evolved = [method for method in methods if generations.logged(method)][:_MOST_METHODS]
     tables = [(method, table) for method in evolved if (table := mean_magnitudes(curves.drawn_runs(method)))]
     if not tables:
@@ -74,13 +74,13 @@ def magnitudes(canvas: Canvas, methods: Sequence[Method]) -> None:
             figure.subplots(len(tables), squeeze=False)[:, 0], tables, strict=True
         ):
             _layers(axes, table)
-            axes.set_title(figures.literal(furniture.fitted(curves.legend(method), 100)))
+            axes.set_title(figures.literal(plot_parts.wrapped(curves.legend_text(method), 100)))
         handles = [Line2D([], [], label=part, **style) for part, style in _PARTS.items()]
         figure.legend(handles=handles, loc="outside upper center", ncols=2)
 
 
 def mean_magnitudes(runs: Sequence[Run]) -> Columns:
-    """The table `magnitudes`, averaged over these seeds."""
+    """Average the table `magnitudes` over these runs."""
     logs = [read_log(run.folder, ("magnitudes",)).tables.get("magnitudes", {}) for run in runs]
     if not (logs := [own for own in logs if row_count(own)]):
         return {}
@@ -106,4 +106,4 @@ def _layers(axes: Axes, table: Columns) -> None:
     drawn = np.concatenate([table[part] for part in _PARTS])
     if np.nanmax(drawn) > 5 * np.nanmin(drawn) > 0:
         axes.set_yscale("log")
-        furniture.log_ticks(axes.yaxis, most=8)
+        plot_parts.log_ticks(axes.yaxis, most=8)

@@ -12,7 +12,7 @@ from gradwire.task.metrics import Metric
 from gradwire_experiments.report import curves
 from gradwire_experiments.report.comparison import Comparison, Row
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.tables import NOTHING, Sheet, mean_and_deviation
+from gradwire_experiments.report.tables import NOTHING, TextTable, mean_and_deviation
 from gradwire_experiments.results.labels import printable
 from gradwire_experiments.results.metric import loss_among
 
@@ -21,12 +21,12 @@ _SIZES = {"parameters": "Parameters", "flops": "FLOPs"}
 
 
 def logged(method: Method) -> list[Columns]:
-    """The table `generations` of each seed that counts."""
+    """Return the table `generations` of each of the method's drawn runs."""
     return [run.generations for run in curves.drawn_runs(method) if row_count(run.generations)]
 
 
 def rows(comparison: Comparison) -> list[Row]:
-    """Each column's mean over the seeds and, for a score, its deviation. What a method lacks is None."""
+    """Return each column's mean over the seeds, and a metric's deviation. What a method lacks is None."""
     found = [row for method in comparison.methods for row in _rows(method)]
     names = dict.fromkeys(name for row in found for name in row)
     return [{name: row.get(name) for name in names} for row in found]
@@ -38,7 +38,7 @@ def shown_metrics(metrics: Sequence[Metric], columns: Collection[str]) -> list[M
     return [metric for metric in logged if metric != loss_among(metrics, columns)] or logged
 
 
-def sheet(comparison: Comparison) -> Sheet | None:
+def text_table(comparison: Comparison) -> TextTable | None:
     """Lay the generations out as a table for people, if any run has them."""
     if not (table := rows(comparison)):
         return None
@@ -61,13 +61,13 @@ def sheet(comparison: Comparison) -> Sheet | None:
         "On the test set after each generation: the mean ± standard deviation over the finished seeds. "
         "FLOPs are those of one example's forward pass."
     )
-    return Sheet(header, cells, len(header), "", [note])
+    return TextTable(header, cells, len(header), "", [note])
 
 
 def _rows(method: Method) -> Iterator[Row]:
     tables = logged(method)
     for n in range(min((len(own["generation"]) for own in tables), default=0)):
-        row: Row = {"method": curves.legend(method), "seeds": len(tables)}
+        row: Row = {"method": curves.legend_text(method), "seeds": len(tables)}
         for name, column in tables[0].items():
             values = [own[name][n].item() for own in tables if name in own and column.dtype != object]
             known = bool(values) and np.isfinite(values).all()

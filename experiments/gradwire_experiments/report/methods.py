@@ -1,4 +1,4 @@
-"""Runs grouped into methods, and each method's learning rate chosen."""
+"""Grouping runs into methods, and choosing each method's learning rate."""
 
 import json
 import statistics
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradwire.task.metrics import Metric
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.report.versions import versions
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.finding import STATUSES
@@ -33,22 +33,23 @@ class Candidate:
 
     @property
     def finished(self) -> list[Run]:
-        """The runs that count."""
+        """The runs that have finished, which are the only ones that are averaged."""
         return [run for run in self.runs if run.finished]
 
     def scores(self, column: str) -> dict[int, float]:
-        """The finished runs' last evaluations, by seed."""
+        """Return a column of each finished run's last evaluation, by seed."""
         finals = {run.config["seed"]: run.final(column) for run in self.finished}
         return {seed: value for seed, value in finals.items() if value is not None}
 
-    def share(self, status: str) -> float:
-        """Of the runs."""
-        return sum(run.status == status for run in self.runs) / len(self.runs)
+    @property
+    def diverged_share(self) -> float:
+        """The share of the runs that diverged."""
+        return sum(run.status == "diverged" for run in self.runs) / len(self.runs)
 
 
 @dataclass
 class Method:
-    """Runs that differ only in their seeds and tuned keys. `judged_by` is a column, if there was a choice."""
+    """Runs that differ only in seeds and tuned keys. `judged_by` is the column that chose among candidates."""
 
     label: str
     config: dict[str, Any]
@@ -58,7 +59,7 @@ class Method:
 
     @property
     def runs(self) -> list[Run]:
-        """At all the values of the tuned keys."""
+        """The runs of all the candidates."""
         return [run for candidate in self.candidates for run in candidate.runs]
 
     @property
@@ -67,14 +68,14 @@ class Method:
         return self.judged_by and ("validation" if self.judged_by.startswith(VALIDATION) else "test")
 
     def grid(self, key: str) -> list[Any]:
-        """The values that were tried; numbers in rising order."""
+        """Return the values of a tuned key that were tried, with numbers in rising order."""
         values = list(
             {json.dumps(each.values.get(key)): each.values.get(key) for each in self.candidates}.values()
         )
         return sorted(values) if all(type(value) in (int, float) for value in values) else values
 
     def edges(self) -> dict[str, str]:
-        """The tuned keys whose best value is the "lowest" or the "highest" that was tried."""
+        """Find the tuned keys whose best value is the "lowest" or the "highest" that was tried."""
         found: dict[str, str] = {}
         for key, value in self.chosen.values.items():
             grid = self.grid(key)
@@ -84,13 +85,13 @@ class Method:
 
 
 def tally(runs: Iterable[Run]) -> str:
-    """Such as "2 finished, 1 diverged"."""
+    """Count the runs by status, as in "2 finished, 1 diverged"."""
     counts = Counter(run.status for run in runs)
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
 
 
 def grouped(runs: Sequence[Run], tuned: Sequence[str]) -> list[tuple[str, dict[str, Any], list[Run]]]:
-    """Each method's label, shared settings and runs, in the order in which they first come."""
+    """Return each method's label, shared settings and runs, in the order of their first runs."""
     alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
     for run in runs:
         if run.config:
@@ -102,7 +103,7 @@ def grouped(runs: Sequence[Run], tuned: Sequence[str]) -> list[tuple[str, dict[s
 
 
 def methods(runs: Sequence[Run], metric: Metric, tuned: Sequence[str]) -> tuple[list[Method], list[Run]]:
-    """The methods, and the runs that are left out because they repeat another's config and seed."""
+    """Return the methods, and the runs that are left out because they repeat another's config and seed."""
     found, repeats = list[Method](), list[Run]()
     for label, config, members in grouped(runs, tuned):
         candidates: dict[str, Candidate] = {}
@@ -118,18 +119,18 @@ def methods(runs: Sequence[Run], metric: Metric, tuned: Sequence[str]) -> tuple[
 
 
 def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str | None]:
-    """The best mean of the last evaluations, among the candidates of which the fewest seeds diverged.
+    """Choose the candidate with the best mean, among those of which the fewest seeds diverged.
 
     Without that rule, a rate at which only the lucky seeds survive would win.
     """
     column = VALIDATION + metric.name
-    validated = [column in run.tested for each in candidates for run in each.finished if run.tested]
+    validated = [column in run.evaluations for each in candidates for run in each.finished if run.evaluations]
     column = column if validated and all(validated) else metric.name
     scored = [each for each in candidates if each.scores(column)]
     if not scored:
-        return min(candidates, key=lambda each: (each.share("diverged"), -_progress(each))), None
-    fewest = min(each.share("diverged") for each in scored)
-    stable = [each for each in scored if each.share("diverged") == fewest]
+        return min(candidates, key=lambda each: (each.diverged_share, -_progress(each))), None
+    fewest = min(each.diverged_share for each in scored)
+    stable = [each for each in scored if each.diverged_share == fewest]
     common = set.intersection(*(set(each.scores(column)) for each in stable))
     prefix = VALIDATION * column.startswith(VALIDATION)
     losses = sorted({prefix + run.loss.name for each in stable for run in each.finished if run.loss})

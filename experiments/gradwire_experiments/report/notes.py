@@ -22,7 +22,7 @@ def notes(comparison: Comparison, edge_mark: str = "") -> list[str]:
 def _tuning(comparison: Comparison, edge_mark: str) -> Iterable[str]:
     tuned = [method for method in comparison.methods if method.judged_by]
     on_test = [method for method in tuned if method.chosen_on == "test"]
-    keys = [key for key in comparison.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
+    keys = [key for key in comparison.tuned_keys if any(len(method.grid(key)) > 1 for method in tuned)]
     what = "learning rate" if set(keys) <= set(LEARNING_RATES) else f"value of {' and '.join(keys)}"
     if len(on_test) < len(tuned):
         yield f"Each method's {what} was chosen on validation data{', except as follows' * bool(on_test)}."
@@ -48,7 +48,7 @@ def _runs(comparison: Comparison) -> Iterable[str]:
             if count := sum(run.status == "diverged" for run in each.runs):
                 at = ", ".join(
                     f"{short(key)} {shown(each.values[key])}"
-                    for key in comparison.tuned
+                    for key in comparison.tuned_keys
                     if key in each.values
                 )
                 seeds = f" ({count} of {len(each.runs)} seeds)" * (len(each.runs) > 1)
@@ -75,7 +75,7 @@ def _runs(comparison: Comparison) -> Iterable[str]:
 
 
 def _settings(comparison: Comparison) -> Iterable[str]:
-    """Labels tell runs of one method apart. This is for settings that differ only between methods."""
+    """Name the settings that differ between methods, which their labels do not show."""
     settings: dict[str, set[str]] = {}
     for method in comparison.methods:
         shared = {key: value for key, value in method.config.items() if key not in _OWN_TABLES}

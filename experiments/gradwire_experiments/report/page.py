@@ -10,18 +10,22 @@ from typing import Any
 import jinja2
 
 from gradwire_experiments.report import curves
+from gradwire_experiments.report.canvas import SavedFigure
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import tally
-from gradwire_experiments.report.pictures import Picture
-from gradwire_experiments.report.tables import NOTHING, Sheet
+from gradwire_experiments.report.tables import NOTHING, TextTable
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.metric import formatted, heading
 
 
 def page(
-    comparison: Comparison, sheet: Sheet, generations: Sheet | None, pictures: Sequence[Picture], title: str
+    comparison: Comparison,
+    sheet: TextTable,
+    generations: TextTable | None,
+    pictures: Sequence[SavedFigure],
+    title: str,
 ) -> str:
-    """The table, the figures, and each run's config and environment."""
+    """Render the page: the tables, the figures, and each run's config and environment."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -9,17 +9,17 @@ from matplotlib.ticker import MaxNLocator
 
 from gradwire.storage.log import read_log
 from gradwire.storage.table import row_count
-from gradwire_experiments.report import furniture
+from gradwire_experiments.report import plot_parts
+from gradwire_experiments.report.canvas import Canvas
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.pictures import Canvas
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.results import figures, labels
 
 _MOST_PARTITIONS, _MOST_WORKERS = 3, 100
 
 
 def draw(canvas: Canvas, methods: Sequence[Method]) -> None:
-    """A panel for each of the first few partitions."""
+    """Draw a heat map of workers by classes for each of the first few partitions."""
     partitions: dict[str, Run] = {}
     for run in (run for method in methods for run in method.chosen.runs if run.totals):
         keys = {"data": run.config["data"]["name"], **run.config["data"]["partition"]}
@@ -46,7 +46,7 @@ def draw(canvas: Canvas, methods: Sequence[Method]) -> None:
                 origin="lower",
                 interpolation="none",
             )
-            title = furniture.fitted(labels.printable(title), 100 if wide else 46)
+            title = plot_parts.wrapped(labels.printable(title), 100 if wide else 46)
             axes.set(xlabel="Worker", ylabel="Class", title=figures.literal(title))
             axes.grid(False)
             axes.spines[:].set_visible(True)
@@ -56,7 +56,7 @@ def draw(canvas: Canvas, methods: Sequence[Method]) -> None:
 
 
 def label_counts(run: Run) -> Any:
-    """The examples that the first workers hold, as a table of workers by classes."""
+    """Count the examples that the first workers hold, as a table of workers by classes."""
     held = read_log(run.folder, ("labels",)).tables.get("labels", {})
     if not row_count(held):
         return np.zeros((0, 0))

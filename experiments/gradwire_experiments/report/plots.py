@@ -1,4 +1,4 @@
-"""The comparison's figures."""
+"""The figures that compare methods: learning curves, the frontier, learning rates and time."""
 
 import statistics
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from gradwire import Bandwidth, GradwireError
 from gradwire.storage import files
 from gradwire.storage.log import read_log
 from gradwire.task.metrics import Metric
-from gradwire_experiments.report import curves, furniture, generation_plots, partition_plot
+from gradwire_experiments.report import curves, generation_plots, partition_plot, plot_parts
+from gradwire_experiments.report.canvas import Canvas, SavedFigure
 from gradwire_experiments.report.comparison import Comparison
 from gradwire_experiments.report.methods import LEARNING_RATES
-from gradwire_experiments.report.pictures import Canvas, Picture
-from gradwire_experiments.report.results import Run, Timing
+from gradwire_experiments.report.runs import Run, TimingOptions
 from gradwire_experiments.report.tables import BYTES_TITLES
 from gradwire_experiments.results import figures, labels
 from gradwire_experiments.results.metric import heading
@@ -46,15 +46,15 @@ _TIMED_SEEDS = 3
 
 
 class Plots:
-    """A method has the same colour, dashes and marker in each figure."""
+    """Draws a comparison's figures, with the same colour, dashes and marker for a method in each."""
 
     def __init__(self, comparison: Comparison, folder: Path) -> None:
         self._comparison, self._canvas = comparison, Canvas(folder)
-        self._methods = curves.leading(comparison)
+        self._methods = curves.drawn_methods(comparison)
         styles = figures.line_styles([labels.family(method.config) for method in self._methods])
         self._styled = list(zip(self._methods, styles, strict=True))
 
-    def draw(self) -> list[Picture]:
+    def draw(self) -> list[SavedFigure]:
         """Write the figures that there is something to show in, and remove the others of an earlier report."""
         metric, runs, canvas = self._comparison.metric, self._comparison.runs, self._canvas
         band = "The line is the mean over the seeds, and the band their range."
@@ -65,11 +65,16 @@ class Plots:
             [
                 partial(generation_plots.scores, canvas, self._styled, self._comparison.metrics),
                 partial(generation_plots.magnitudes, canvas, self._methods),
-                *[partial(self._curves, name, "tested", metric, heading(metric), band)]
+                *[partial(self._curves, name, "evaluations", metric, heading(metric), band)]
                 * (metric.name != loss.name),
-                partial(self._curves, "loss", "tested", loss, heading(loss), band),
+                partial(self._curves, "loss", "evaluations", loss, heading(loss), band),
                 partial(
-                    self._curves, "training_loss", "trained", training_loss, f"Training {loss.title}", points
+                    self._curves,
+                    "training_loss",
+                    "training_losses",
+                    training_loss,
+                    f"Training {loss.title}",
+                    points,
                 ),
                 *(self._frontier, self._learning_rates, self._time),
                 partial(partition_plot.draw, canvas, self._methods),
@@ -80,7 +85,12 @@ class Plots:
         return pictures
 
     def _curves(
-        self, name: str, table: Literal["tested", "trained"], metric: Metric, title: str, note: str
+        self,
+        name: str,
+        table: Literal["evaluations", "training_losses"],
+        metric: Metric,
+        title: str,
+        note: str,
     ) -> None:
         comparison = self._comparison
         shown = [
@@ -90,7 +100,7 @@ class Plots:
         ]
         if not shown:
             return
-        scale = furniture.scale(metric)
+        scale = plot_parts.scale(metric)
         unit, seconds = time_unit(4 * max(curve.x["seconds"][-1] for *_, curve in shown))
         axes_of = {"round": ("Rounds", 1.0), "bytes": (BYTES_TITLES[comparison.traffic], 1.0)}
         bandwidth = comparison.timing.keys.get("network.bandwidth")
@@ -104,30 +114,30 @@ class Plots:
                     x, step = curve.x[key] / divisor, -(-len(curve.mean) // _MARKERS)
                     every = ((len(x) - 1 - n) % step, step)  # staggered, so that they do not hide each other
                     y = scale * curve.mean, scale * curve.low, scale * curve.high
-                    furniture.line_in_band(axes, x, *y, style | {"linewidth": 1.1, "markevery": every})
-                if metric == comparison.metric and table == "tested" and comparison.target is not None:
+                    plot_parts.line_in_band(axes, x, *y, style | {"linewidth": 1.1, "markevery": every})
+                if metric == comparison.metric and table == "evaluations" and comparison.target is not None:
                     axes.axhline(
                         scale * comparison.target, color="grey", linewidth=0.7, linestyle=":", zorder=1
                     )
                 axes.set_xlabel(x_title)
-                furniture.x_axis(axes, [curve.x[key][-1] / divisor for *_, curve in shown], key)
-            furniture.label_y(panels[0], title, metric)
+                plot_parts.x_axis(axes, [curve.x[key][-1] / divisor for *_, curve in shown], key)
+            plot_parts.label_y(panels[0], title, metric)
             sound = [curve for method, _, curve in shown if method.chosen.finished] or [c for *_, c in shown]
-            furniture.y_axis(panels[0], sound, metric)
+            plot_parts.y_axis(panels[0], sound, metric)
             # A method that diverged before it had a line is still named.
-            furniture.legend(figure, self._styled)
+            plot_parts.legend(figure, self._styled)
 
     def _frontier(self) -> None:
         comparison, metric = self._comparison, self._comparison.metric
         scored = [
             (method, row)
             for method, row in zip(comparison.methods, comparison.rows, strict=True)
-            if row["mean"] is not None and comparison.sent(row) > 0
+            if row["mean"] is not None and comparison.counted_bytes(row) > 0
         ]
         if not scored:
             return
-        scale, styles = furniture.scale(metric), {id(method): style for method, style in self._styled}
-        points = [(comparison.sent(row), scale * row["mean"]) for _, row in scored]
+        scale, styles = plot_parts.scale(metric), {id(method): style for method, style in self._styled}
+        points = [(comparison.counted_bytes(row), scale * row["mean"]) for _, row in scored]
         caption = (
             f"{heading(metric)} at the end against the whole run's traffic, with the standard deviation over the "
             "seeds. No method is better in both than those on the grey line."
@@ -142,17 +152,17 @@ class Plots:
             ]
             if rest:
                 axes.plot(*zip(*rest, strict=True), ".", color="#AAAAAA", markersize=3)
-            named: list[furniture.StyledMethod] = []
+            named: list[plot_parts.StyledMethod] = []
             for (method, row), point in zip(scored, points, strict=True):
                 if style := styles.get(id(method)):
                     named.append((method, style | {"linestyle": "none", "markersize": 5}))
                     spread = row["std"] and scale * row["std"]
                     axes.errorbar(*point, yerr=spread or None, elinewidth=0.9, capsize=2, **named[-1][1])
             axes.set(xlabel=f"{BYTES_TITLES[comparison.traffic]}, whole run")
-            furniture.label_y(axes, heading(metric), metric)
+            plot_parts.label_y(axes, heading(metric), metric)
             axes.margins(x=0.08, y=0.08)
-            furniture.x_axis(axes, [x for x, _ in points], "bytes")
-            furniture.legend(figure, named)
+            plot_parts.x_axis(axes, [x for x, _ in points], "bytes")
+            plot_parts.legend(figure, named)
 
     def _learning_rates(self) -> None:
         metric, key = self._comparison.metric, LEARNING_RATES[0]
@@ -169,7 +179,7 @@ class Plots:
             f"{title} at each learning rate, over the finished seeds. A ring marks the chosen rate, "
             "and a cross at the foot a rate at which a seed diverged."
         )
-        scale = furniture.scale(metric)
+        scale = plot_parts.scale(metric)
         with self._canvas.figure("learning_rate", caption, figures.COLUMN_INCHES, 2.2) as figure:
             axes, crosses = figure.subplots(), dict[float, int]()
             for method, style in shown:
@@ -187,12 +197,12 @@ class Plots:
                         axes.plot(
                             rate, mean, "o", color=style["color"], fillstyle="none", markersize=8, mew=0.7
                         )
-                    if each.share("diverged"):
+                    if each.diverged_share:
                         crosses[rate] = crosses.get(rate, 0) + 1
                         place = axes.get_xaxis_transform()
                         axes.plot(rate, 0.04 * crosses[rate], "x", color=style["color"], transform=place)
             axes.set(xlabel="Learning rate", xscale="log")
-            furniture.label_y(axes, title, metric)
+            plot_parts.label_y(axes, title, metric)
             rates = sorted({rate for method, _ in shown for rate in method.grid(key)})
             axes.set_xlim(rates[0] / (margin := (rates[-1] / rates[0]) ** 0.06), rates[-1] * margin)
             axes.margins(y=0.08)
@@ -200,8 +210,8 @@ class Plots:
                 axes.set_xticks(rates, [f"{rate:.3g}" for rate in rates])
                 axes.xaxis.set_minor_locator(NullLocator())
             else:
-                furniture.log_ticks(axes.xaxis, most=6)
-            furniture.legend(figure, shown)
+                plot_parts.log_ticks(axes.xaxis, most=6)
+            plot_parts.legend(figure, shown)
 
     def _time(self) -> None:
         shown = [
@@ -213,12 +223,12 @@ class Plots:
             return
         caption = "Where the modelled time of the mean round goes."
         with self._canvas.figure("time", caption, figures.TEXT_INCHES, 2) as figure:
-            names = [furniture.fitted(curves.legend(method), 50) for method, _ in shown]
+            names = [plot_parts.wrapped(curves.legend_text(method), 50) for method, _ in shown]
             draw_split(figure, names, [split for _, split in shown])
 
 
-def time_split(runs: Sequence[Run], timing: Timing) -> dict[str, float] | None:
-    """The seconds of the mean round in each of the `PARTS`, over the first few of these runs."""
+def time_split(runs: Sequence[Run], timing: TimingOptions) -> dict[str, float] | None:
+    """Return the seconds of the mean round in each of the `PARTS`, over the first few of these runs."""
     splits = []
     for run in runs[:_TIMED_SEEDS]:
         with suppress(GradwireError):  # it has no round yet, or its workers' file has gone

@@ -7,7 +7,7 @@ from typing import Any
 from gradwire.config import registry
 from gradwire.errors import ConfigError, suggest
 from gradwire_experiments.report.methods import LEARNING_RATES
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.finding import find
 from gradwire_experiments.results.labels import short, shown, some
@@ -15,7 +15,7 @@ from gradwire_experiments.results.stored_configs import completed, merged
 
 
 def selected(folders: Sequence[Path], conditions: Sequence[str]) -> set[Path]:
-    """The runs whose own configs meet every `KEY=VALUE`. Of several values for one key, any will do."""
+    """Find the runs whose configs meet every `KEY=VALUE`. Of several values for one key, any will do."""
     wanted: dict[str, list[str]] = {}
     runs = list(find(folders, ()))
     defaults = merged(run.defaults for run in runs)
@@ -53,7 +53,7 @@ def _known(key: str, tables: Sequence[Mapping[str, Any]], option: str) -> str:
 
 
 def tuned_keys(runs: Sequence[Run], tune: Sequence[str]) -> Sequence[str]:
-    """The keys whose best value is chosen for each method."""
+    """Return the keys whose best value is chosen for each method."""
     if not tune or [key.lower() for key in tune] == ["none"]:
         return () if tune else LEARNING_RATES
     flat = [dict(labels.flatten(run.config)) for run in runs]

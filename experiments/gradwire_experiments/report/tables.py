@@ -11,7 +11,7 @@ from gradwire.task.metrics import Metric
 from gradwire_experiments.report import escaping
 from gradwire_experiments.report.comparison import TRAFFIC, Comparison, Row
 from gradwire_experiments.report.methods import Method
-from gradwire_experiments.report.notes import notes as cautions
+from gradwire_experiments.report.notes import notes
 from gradwire_experiments.results.labels import printable, short, shown
 from gradwire_experiments.results.metric import formatted, heading
 from gradwire_experiments.results.terminal import print_table
@@ -21,8 +21,8 @@ BYTES_TITLES = {"up": "Bytes up", "down": "Bytes down", "both": "Bytes up + down
 
 
 @dataclass(frozen=True)
-class Sheet:
-    """Cells of plain text. The columns from `split` on are about the target, under `target_title`."""
+class TextTable:
+    """A table's cells as plain text. The columns from `split` on are under the title `target_title`."""
 
     header: list[str]
     rows: list[list[str]]
@@ -31,14 +31,21 @@ class Sheet:
     notes: list[str]
 
 
-def sheet(comparison: Comparison) -> Sheet:
-    """What every format but CSV shows."""
+def text_table(comparison: Comparison) -> TextTable:
+    """Lay the comparison out as the table that every format but CSV shows."""
     metric, traffic, name = comparison.metric, BYTES_TITLES[comparison.traffic], heading(comparison.metric)
-    header = ["Method", *(printable(short(key)) for key in comparison.tuned), "Seeds", name, traffic, "Ratio"]
+    header = [
+        "Method",
+        *(printable(short(key)) for key in comparison.tuned_keys),
+        "Seeds",
+        name,
+        traffic,
+        "Ratio",
+    ]
     pairs = list(zip(comparison.methods, comparison.rows, strict=True))
     rows = [_results(comparison, method, row) for method, row in pairs]
     split, title = len(header), ""
-    notes = [
+    remarks = [
         f"{name} is that of the last round: the mean ± standard deviation over the finished seeds. "
         "Ratio is the float32 updates' bytes over the bytes sent up."
     ]
@@ -46,16 +53,18 @@ def sheet(comparison: Comparison) -> Sheet:
         value = f"{100 * comparison.target:.10g}%" if metric.percent else formatted(metric, comparison.target)
         title = f"To {name[0].lower()}{name[1:]} {value}"
         header += ["Reached", "Rounds", traffic, "Time"]
-        rows = [cells + _arrival(comparison, row) for cells, row in zip(rows, comparison.rows, strict=True)]
-        notes[0] += " Rounds, bytes and modelled time to the target are means over the seeds that reached it."
-    notes += cautions(comparison, edge_mark=f"{EDGE} ")
-    return Sheet(header, rows, split, title, notes)
+        rows = [cells + _at_target(comparison, row) for cells, row in zip(rows, comparison.rows, strict=True)]
+        remarks[0] += (
+            " Rounds, bytes and modelled time to the target are means over the seeds that reached it."
+        )
+    return TextTable(header, rows, split, title, remarks + notes(comparison, edge_mark=f"{EDGE} "))
 
 
 def _results(comparison: Comparison, method: Method, row: Row) -> list[str]:
     edges, values = method.edges(), method.chosen.values
     tuned = [
-        shown(values[key]) + EDGE * (key in edges) if key in values else NOTHING for key in comparison.tuned
+        shown(values[key]) + EDGE * (key in edges) if key in values else NOTHING
+        for key in comparison.tuned_keys
     ]
     others = Counter(run.status for run in method.chosen.runs if not run.finished)
     seeds = str(row["seeds"]) if not others else f"{row['seeds_finished']} of {row['seeds']}"
@@ -70,7 +79,7 @@ def _results(comparison: Comparison, method: Method, row: Row) -> list[str]:
 
 
 def mean_and_deviation(metric: Metric, mean: float, deviation: float | None) -> str:
-    """A score over some seeds. One seed has no deviation."""
+    """Write a metric as its mean ± deviation over the seeds. One seed has no deviation."""
     if deviation is None:
         return formatted(metric, mean)
     if metric.percent:
@@ -78,7 +87,7 @@ def mean_and_deviation(metric: Metric, mean: float, deviation: float | None) -> 
     return f"{formatted(metric, mean)} ± {deviation:#.2g}".removesuffix(".")
 
 
-def _arrival(comparison: Comparison, row: Row) -> list[str]:
+def _at_target(comparison: Comparison, row: Row) -> list[str]:
     if row["mean"] is None:
         return [NOTHING] * 4
     return [
@@ -98,8 +107,8 @@ def _cell(value: float | None, show: Callable[[float], str]) -> str:
     return NOTHING if value is None else show(value)
 
 
-def show(table: Sheet) -> None:
-    """Print the results, and under them the way to the target."""
+def show(table: TextTable) -> None:
+    """Print the results, then what it took to reach the target, and then the notes."""
     grid = [table.header, *table.rows]
     print_table([line[: table.split] for line in grid])
     if table.target_title:
@@ -108,15 +117,15 @@ def show(table: Sheet) -> None:
 
 
 def as_csv(rows: Sequence[Row]) -> str:
-    """Unrounded numbers in base units. What is unknown is an empty cell."""
+    """Write the rows as CSV, with unrounded numbers in base units. What is unknown is an empty cell."""
     text = io.StringIO()
     lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
     csv.writer(text, lineterminator="\n").writerows(map(escaping.spreadsheet, line) for line in lines)
     return text.getvalue()
 
 
-def as_markdown(table: Sheet) -> str:
-    """A table as GitHub reads it, and the notes."""
+def as_markdown(table: TextTable) -> str:
+    """Write the table and its notes in GitHub's Markdown."""
     goal = table.target_title.rpartition(" ")[2]
     header = [
         cell if n < table.split else f"{cell} {'to ' * (n > table.split)}{goal}"
@@ -128,8 +137,8 @@ def as_markdown(table: Sheet) -> str:
     return "\n".join([*rows, "", *(f"- {escaping.markdown(note)}" for note in table.notes), ""])
 
 
-def as_latex(table: Sheet) -> str:
-    """A `tabular` and its notes, to `\\input` in a table.
+def as_latex(table: TextTable) -> str:
+    """Write a `tabular` and its notes, to `\\input` in a table.
 
     It needs no package. With booktabs it has that one's rules, and with graphicx it shrinks to fit the line.
     """

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradwire_experiments.report.results import Run
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.results import labels
 
 MARKS = ("dataset", "normalisation", "code", "corrected", "horizon")
 
 
 def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
-    """The groups of runs that had the same inputs, each with the `MARKS` for its label if there are several."""
+    """Group runs by their data and code. If there are several groups, each has the `MARKS` for its label."""
     groups: dict[str, tuple[dict[str, Any], list[Run]]] = {}
     started = [run for run in runs if run.environment]
     for run, dataset, code in zip(started, datasets(started), _code(started), strict=True):
@@ -43,7 +43,7 @@ def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
 
 
 def datasets(runs: Sequence[Run]) -> list[str]:
-    """A digest of each run's data."""
+    """Return a digest of each run's data."""
     return _finest([(run.environment.get("data", ""), run.environment.get("data_digest")) for run in runs])
 
 
@@ -58,7 +58,7 @@ def _code(runs: Sequence[Run]) -> list[str]:
 
 
 def _finest(digests: Sequence[tuple[str, str | None]]) -> list[str]:
-    """Of each pair of a coarse and a fine digest, the fine one.
+    """Pick the fine digest of each pair of a coarse and a fine one.
 
     The first release's runs have only a coarse one. They join the later runs that share it, if those agree.
     """

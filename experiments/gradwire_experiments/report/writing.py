@@ -1,4 +1,4 @@
-"""A report's files."""
+"""Writing a report's page, figures and tables to a folder."""
 
 from pathlib import Path
 
@@ -10,8 +10,12 @@ from gradwire_experiments.report.plots import Plots
 
 
 def write(comparison: Comparison, out: Path, title: str) -> None:
-    """`report.html` in `out`, and the figures and tables in its folder `report`."""
-    folder, sheet, by_generation = out / "report", tables.sheet(comparison), generations.sheet(comparison)
+    """Write `report.html` into `out`, and the figures and tables into its folder `report`."""
+    folder, sheet, by_generation = (
+        out / "report",
+        tables.text_table(comparison),
+        generations.text_table(comparison),
+    )
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     pictures = Plots(comparison, folder).draw()
@@ -20,7 +24,7 @@ def write(comparison: Comparison, out: Path, title: str) -> None:
     _write_text(out / "report.html", page(comparison, sheet, by_generation, pictures, title))
 
 
-def _write_table(stem: Path, rows: list[Row], sheet: tables.Sheet | None) -> None:
+def _write_table(stem: Path, rows: list[Row], sheet: tables.TextTable | None) -> None:
     csv, markdown, latex = paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
     if sheet is None:
         files.remove(paths)  # an earlier report's

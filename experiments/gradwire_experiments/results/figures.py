@@ -75,12 +75,12 @@ _STYLE: dict[Any, Any] = {
 
 
 def colour(family: str) -> str:
-    """The colour of a method's `labels.family`, whatever else is in the figure."""
+    """Return the colour of a method's `labels.family`, which is the same in every figure."""
     return _COLOURS.get(family) or _OTHERS[zlib.crc32(family.encode(errors="replace")) % len(_OTHERS)]
 
 
 def line_styles(families: Sequence[str]) -> list[dict[str, Any]]:
-    """Arguments of `plot` for each line. Those of one colour differ in dashes, and all in markers."""
+    """Return the arguments of `plot` for each line. Lines of one colour differ in their dashes."""
     seen: Counter[str] = Counter()
     styles = []
     for n, own in enumerate(map(colour, families)):
@@ -91,12 +91,12 @@ def line_styles(families: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def literal(text: str) -> str:
-    """A user's text, which matplotlib will neither read as mathematics nor leave out of a legend."""
+    """Escape a user's text, so that matplotlib neither reads it as mathematics nor omits it from a legend."""
     return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text.replace("$", r"\$")
 
 
 def legend(figure: Figure, handles: Sequence[Artist], texts: Sequence[str], handle_ems: float = 2.2) -> None:
-    """A legend above the axes, where it hides nothing, in as many columns as fit."""
+    """Add a legend above the axes, where it hides nothing, in as many columns as fit."""
     points = 8 if figure.get_figwidth() > COLUMN_INCHES else 7
     ems = [_LETTER_EMS * max(map(len, text.split("\n"))) + handle_ems + 1.2 for text in texts]
     for rows in range(1, len(texts) + 1):
@@ -126,7 +126,7 @@ def colour_legend(figure: Figure, colours: Mapping[str, str], handle_ems: float 
 
 @contextmanager
 def drawing(path: Path, width: float = TEXT_INCHES, height: float = 2.6) -> Iterator[Figure]:
-    """A figure of so many inches, saved when the block ends in the format that the path's suffix names."""
+    """Yield a figure of so many inches, and then save it in the format that the path's suffix names."""
     if path.suffix.lower()[1:] not in FORMATS:
         raise ConfigError(f"{path}: a picture's name must end in .png, .pdf or .svg.")
     with mpl.rc_context(_STYLE):

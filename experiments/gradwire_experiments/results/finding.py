@@ -1,4 +1,4 @@
-"""Finding runs, and telling how each really stands."""
+"""Finding runs in folders, and telling the true status of each."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ class Found:
 
 
 def find(folders: Iterable[Path | str], tables: Collection[str]) -> Iterator[Found]:
-    """The runs in and below these folders, each once, with some of their tables. A sweep's come in its order."""
+    """Yield each run in and below these folders once, with the named tables. A sweep's come in its order."""
     roots = [Path(folder).expanduser() for folder in folders]
     roots = [root.parent if root.name == METRICS else root for root in roots]
     if not roots:
@@ -57,7 +57,7 @@ def find(folders: Iterable[Path | str], tables: Collection[str]) -> Iterator[Fou
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Found]:
-    """The runs below a folder, each as if it had not started."""
+    """Yield the runs below a folder as "pending", without reading their logs."""
     if (real := folder.resolve()) in seen:  # a link that leads back up
         return
     seen.add(real)

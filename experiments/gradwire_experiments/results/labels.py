@@ -19,7 +19,7 @@ _INCIDENTAL = (
 
 
 def family(config: Config) -> str:
-    """The one word for a run's method: its aggregator or, if that is the plain mean, its algorithm or evolution."""
+    """Name a run's method in one word: its aggregator or, for the plain mean, its algorithm or evolution."""
     aggregator, algorithm = _name(config.get("aggregator", "mean")), _name(config.get("algorithm", "sgd"))
     if aggregator != "mean":
         return aggregator
@@ -27,7 +27,7 @@ def family(config: Config) -> str:
 
 
 def method(config: Config) -> str:
-    """The plugins that make a run's method, without their options: "dense", "fedavg + topk + ef"."""
+    """Name the plugins of a run's method, without their options: "dense", "fedavg + topk + ef"."""
     algorithm, aggregator = _name(config.get("algorithm", "sgd")), config.get("aggregator", "mean")
     names = [algorithm] * (algorithm != "sgd") + [name for name in _plugins(aggregator) if name != "mean"]
     if downlink := config.get("downlink"):
@@ -43,7 +43,7 @@ def labels(
     ignore: Collection[str] = (),
     always: Collection[str] = (),
 ) -> list[str]:
-    """Each run's method, with the settings in which runs of that method differ, and those to show `always`.
+    """Label each run with its method, the settings in which that method's runs differ, and those in `always`.
 
     Runs that differ only in the dotted keys to `ignore` share a label, unless `names` tells them apart.
     """
@@ -68,7 +68,7 @@ def labels(
 
 
 def flatten(table: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A config's values under their dotted keys."""
+    """Yield a config's values under their dotted keys."""
     for key, value in table.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -77,30 +77,30 @@ def flatten(table: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def short(key: str) -> str:
-    """A dotted key's last word."""
+    """Return a dotted key's last word."""
     return key.removesuffix(".name").rpartition(".")[2]
 
 
 def shown(value: Any) -> str:
-    """A setting's value, for people."""
+    """Write a setting's value for people."""
     if isinstance(value, float):
         return f"{value:.12g}"
     return str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
 
 
 def some(names: Iterable[str], most: int = 8) -> str:
-    """The first few of many names."""
+    """List the first few of many names, and count the rest."""
     every = list(names)
     return "; ".join(every[:most]) + f"; and {len(every) - most:,} more" * (len(every) > most)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that they cannot act on a terminal or break a line."""
+    """Spell out control characters, so that they cannot act on a terminal or break a line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _settings(tables: list[dict[str, Any]], ignore: Collection[str], always: Collection[str]) -> list[str]:
-    """What tells these runs apart. A plugin's options count only among the runs that have that plugin."""
+    """List the settings that tell these runs apart. A plugin's options count only among runs that have it."""
     telling: list[dict[str, str]] = [{} for _ in tables]
     for key in dict.fromkeys(key for table in tables for key in table):
         values = [shown(table.get(key)) for table in tables]
@@ -122,7 +122,7 @@ def _settings(tables: list[dict[str, Any]], ignore: Collection[str], always: Col
 
 
 def _name(plugin: Any) -> str:
-    """Of a plugin in a file, the class's name is enough."""
+    """Return a plugin's name. For a plugin in a file, that is the class's name alone."""
     return str(plugin.get("name", "") if isinstance(plugin, Mapping) else plugin).rpartition(":")[2]
 
 

@@ -16,7 +16,7 @@ NAME = "sweep.json"
 
 
 def write(out: Path, configs: Mapping[str, Mapping[str, Any]], defaults: Defaults | None = None) -> None:
-    """Each run's config, by the name of its folder."""
+    """Write `sweep.json`, with each run's config under the name of its folder."""
     content = {"format_version": files.FORMAT_VERSION, "runs": configs, "defaults": defaults or {}}
     content |= {} if first_release_configs(out) else {"revision": REVISION}
     # The tasks of a job array all write this at once, so each does it under a name of its own.
@@ -33,19 +33,19 @@ def check_version(folder: Path) -> None:
 
 
 def first_release_configs(folder: Path) -> dict[str, dict[str, Any]]:
-    """What `read` gives, if the first release started the sweep."""
+    """Return the sweep's configs if the first release started it, and otherwise nothing."""
     with suppress(StorageError):
         return {} if "revision" in _content(folder) else read(folder)
     return {}
 
 
 def defaults(folder: Path) -> Defaults:
-    """The defaults of the configs' keys."""
+    """Read the defaults of the configs' keys."""
     return dict(_content(folder).get("defaults", {}))
 
 
 def read(folder: Path) -> dict[str, dict[str, Any]]:
-    """The configs that `write` was given, or nothing if the folder is not a sweep's."""
+    """Read the configs that `write` was given, or nothing if the folder is not a sweep's."""
     return dict(_content(folder).get("runs", {}))
 
 

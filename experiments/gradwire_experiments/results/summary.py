@@ -34,7 +34,7 @@ TABLES = ("train", "eval", "timers", "best", "generations")  # those that a summ
 
 
 def summarise(log: "Log") -> dict[str, Any]:
-    """Accuracy, traffic and time, as plain values. `time_seconds` is a mean over the processes."""
+    """Collect a run's metrics, traffic and time as plain values. `time_seconds` is a mean over processes."""
     from gradwire.timing.profile import ModelProfile
 
     train, tested, timers = (log.tables[name] for name in ("train", "eval", "timers"))
@@ -65,7 +65,7 @@ def summarise(log: "Log") -> dict[str, Any]:
 
 
 def time_parts(timers: Mapping[str, Any]) -> dict[str, float]:
-    """The mean seconds that the processes in these rows of `timers` spent on each part of the run."""
+    """Return the mean seconds that the processes in these rows of `timers` spent on each part of the run."""
     ranks, spent = len(set(timers.get("rank", ()))), defaultdict[str, float](float)
     for label, seconds in zip(timers.get("label", ()), timers.get("seconds", ()), strict=True):
         spent[label] += seconds / ranks
@@ -75,7 +75,7 @@ def time_parts(timers: Mapping[str, Any]) -> dict[str, float]:
 
 
 def text(facts: Mapping[str, Any]) -> str:
-    """The summary, for people."""
+    """Write what `summarise` collected as a few lines for people."""
     from gradwire.config.units import Seconds, Size
 
     tested, network, parts = facts["eval"], facts["network"], facts["time_seconds"]
@@ -136,7 +136,7 @@ def text(facts: Mapping[str, Any]) -> str:
 
 
 def describe(config: Mapping[str, Any]) -> str:
-    """What is trained and how, in a few words."""
+    """Say in a few words what a config trains, and how."""
     model, data, algorithm, aggregator = (
         Path(config[key]["name"]).name for key in ("model", "data", "algorithm", "aggregator")
     )

@@ -10,7 +10,7 @@ from rich.text import Text
 
 
 def print_table(grid: Sequence[Sequence[str]], title: str = "", may_turn: bool = False) -> None:
-    """The first line is the header. No cell is cut; with `may_turn`, a table too wide is turned if that fits."""
+    """Print a table whose first line is the header. With `may_turn`, one too wide is transposed to fit."""
     console, turned = Console(), list(zip(*grid, strict=True))
     if may_turn and _width(turned) <= console.width < _width(grid):
         grid = turned

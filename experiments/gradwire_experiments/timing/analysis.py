@@ -17,7 +17,7 @@ from gradwire_experiments.results.metric import choose, combined, first_at_targe
 from gradwire_experiments.results.stored_configs import defaults_in, merged
 from gradwire_experiments.timing.logged import LoggedRun, Setup
 from gradwire_experiments.timing.retiming import PARTS, Columns, Retimer
-from gradwire_experiments.timing.variants import is_aggregators
+from gradwire_experiments.timing.variants import made_by_aggregator
 
 SEARCHED = [125 * 10.0**n for n in range(11)]  # 1 kbit/s to 10 Tbit/s
 BANDWIDTHS = SEARCHED[3:9]
@@ -56,7 +56,7 @@ class Target:
 
 
 class Prediction:
-    """One run on one setup. The first `warmup` rounds are charged as the mean of the others."""
+    """A run's modelled time on one setup. The first `warmup` rounds are charged as the mean of the others."""
 
     def __init__(self, run: LoggedRun, setup: Setup, label: str, warmup: int = 0) -> None:
         if run.log.status != "finished":  # one that ended early does not stop the others from being timed
@@ -73,12 +73,12 @@ class Prediction:
         self.trains_the_same = not resized and not self.replanned
 
     def elapsed(self, rounds: Any) -> Any:
-        """The time at the end of each of these rounds."""
+        """Return the modelled seconds at the end of each of these rounds."""
         seconds = np.concatenate([[0], np.full(self.warmup, self.seconds), self.columns["seconds"]])
         return seconds.cumsum()[np.asarray(rounds, np.int64)]
 
     def rounds_to(self, target: Target | None) -> int | None:
-        """The first evaluation that meets the target, if the log still tells."""
+        """Return the round that first meets the target. None if none does, or this setup trains differently."""
         table = self.run.log.tables.get("eval", {})
         if not (target and self.trains_the_same):
             return None
@@ -86,7 +86,7 @@ class Prediction:
         return None if row is None else int(table["round"][row])
 
     def seconds_at(self, rounds: int | None = None, dense: bool = False) -> Callable[[float], float]:
-        """As a function of the bandwidth: the time of the mean round, or of the first so many."""
+        """Return a function from bandwidth to the seconds of the mean round, or of the first `rounds`."""
         groups = self._sample(self.setup.cohort, rounds)
         return lambda b: self.retimer.means(groups, self._at(b), dense)[0] * (1 if rounds is None else rounds)
 
@@ -95,8 +95,8 @@ class Prediction:
         return baseline.seconds_at() if baseline else self.seconds_at(dense=True)
 
     def throughput(self, workers: int, bandwidth: float | None = None) -> float | None:
-        """Examples per second."""
-        if self.retimer.obstacle(workers):
+        """Return the examples per second with so many workers, or None if the log cannot tell."""
+        if self.retimer.why_not_resizable(workers):
             return None
         setup = replace(self.setup if bandwidth is None else self._at(bandwidth), cohort=workers)
         seconds, examples = self.retimer.means(self._sample(workers), setup)
@@ -113,7 +113,7 @@ class Prediction:
         return any(not np.isnan(group.decided_seconds).all() for group in self.run.groups)
 
     def baseline(self, others: Sequence["Prediction"]) -> "Prediction | None":
-        """A dense run of the same work on the same setup. Of several, a finished one with the nearest config."""
+        """Find a dense run of the same work on the same setup: if possible a finished one with a near config."""
 
         def distance(other: Prediction) -> tuple[bool, int, bool]:
             own, theirs = self._settings, other._settings
@@ -144,7 +144,7 @@ class Prediction:
         return replace(self.setup, network=network)
 
     def _sample(self, workers: int, last: int | None = None) -> list[Rounds]:
-        """Few enough rounds to time many times over. Each form of round costs as much as many rounds."""
+        """Pick few enough rounds to time many times over. Each form of round costs as much as many rounds."""
         first, most = self.warmup + 1, max(_SWEEP_MESSAGES // workers, 8)
         last = None if last is None else max(last, first)
         groups = self.run.rounds(first, last, most)
@@ -154,7 +154,7 @@ class Prediction:
 def predictions(
     logs: Sequence[Log], keys: Mapping[str, Any], workers: int | None, warmup: int
 ) -> list[Prediction]:
-    """Each run on its own setup, with these changes."""
+    """Time each run on its own setup, with `keys` and the number of workers changed."""
     defaults = merged(map(defaults_in, logs))
     runs = [LoggedRun(log, defaults) for log in logs]
     names = [log.folder.resolve().name for log in logs]
@@ -167,12 +167,12 @@ def predictions(
 
 
 def worker_counts(everyone: Sequence[Prediction]) -> list[int]:
-    """The numbers of workers at which throughput is given."""
+    """Return the numbers of workers at which throughput is given."""
     return sorted({1, 2, 4, 8, 16, 64, 256, *(prediction.setup.cohort for prediction in everyone)})
 
 
 def findings(prediction: Prediction, everyone: Sequence[Prediction], target: Target | None) -> dict[str, Any]:
-    """As plain values: docs/timing.md describes each."""
+    """Collect a run's times, break-even points and throughput as plain values. docs/timing.md lists them."""
     mean = {name: float(column.mean()) for name, column in prediction.columns.items()}
     rounds, setup = prediction.rounds_to(target), prediction.setup
     return {
@@ -211,7 +211,7 @@ def findings(prediction: Prediction, everyone: Sequence[Prediction], target: Tar
 
 
 def break_even(method: Callable[[float], float], dense: Callable[[float], float]) -> dict[str, Any]:
-    """Where the method is the faster: "always", "never", or "below" or "above" the first crossing."""
+    """Find the bandwidths at which the method beats dense: "always", "never", or "below" or "above" one."""
 
     def wins(bandwidth: float) -> bool:
         return method(bandwidth) < dense(bandwidth) * (1 - 1e-9)
@@ -230,7 +230,7 @@ def break_even(method: Callable[[float], float], dense: Callable[[float], float]
 def _against_dense(
     prediction: Prediction, baseline: Prediction | None, target: Target | None
 ) -> dict[str, Any] | None:
-    aggregates = any(is_aggregators(leg) for group in prediction.run.groups for leg in group.legs)
+    aggregates = any(made_by_aggregator(leg) for group in prediction.run.groups for leg in group.legs)
     if prediction.dense or not (baseline or aggregates):
         return None
     own, other = prediction.rounds_to(target), baseline.rounds_to(target) if baseline else None
@@ -256,7 +256,7 @@ def _notes(prediction: Prediction) -> list[str]:
             "Its network and speeds decided which updates it trained on. For others, "
             "this predicts time per round, not accuracy."
         )
-    if any(s.kind == "exchange" and not is_aggregators(s) for group in run.groups for s in group.legs):
+    if any(s.kind == "exchange" and not made_by_aggregator(s) for group in run.groups for s in group.legs):
         notes.append("For other numbers of workers, each keeps its logged exchanges with neighbours.")
     if setup.network.overlap and not any(group.layerwise for group in run.groups):
         notes.append("Its aggregator needs the whole gradient, so nothing overlaps.")

@@ -21,7 +21,7 @@ _SMALLEST_BYTES, _BATCHES, _BATCH_SECONDS, _LONGEST_SECONDS = 256, 5, 0.04, 0.4
 
 @dataclass(frozen=True)
 class Fit:
-    """The links that explain the measured all-reduces best."""
+    """The bandwidth and latency that explain the measured all-reduces best."""
 
     bandwidth: Bandwidth
     latency: Seconds
@@ -31,7 +31,7 @@ class Fit:
 
     @classmethod
     def of(cls, processes: int, sizes: Sequence[int], seconds: Sequence[float]) -> Self:
-        """Least squares of the relative errors of 2(P − 1)(α + n/(PB)), to three figures, with α ≥ 0.
+        """Fit 2(P − 1)(α + n/(PB)) by least squares of the relative errors, to three figures, with α ≥ 0.
 
         Only the two smallest and the two largest sizes are fitted. In between, latency and transfer hide
         each other, which would pass for more bandwidth than the link has.
@@ -52,7 +52,7 @@ class Fit:
 
     @property
     def errors(self) -> list[float]:
-        """Of the fitted time at each size, as a share of the measured one."""
+        """The relative error of the fitted time at each size."""
         return [fit / real - 1 for fit, real in zip(self.fitted_seconds, self.measured_seconds, strict=True)]
 
     @property
@@ -67,7 +67,7 @@ class Fit:
         return {"median_error": statistics.median(errors), "largest_error": max(errors)}
 
     def toml(self, job: str) -> str:
-        """The table, under comments that hold the measurements."""
+        """Write the `[network]` table, under comments that hold the measurements."""
         lines = [
             f"{HEADER}: {job}.",
             "# The fit's error is {median_error:.0%} at the median and {largest_error:.0%} at most.".format(
@@ -85,7 +85,7 @@ class Fit:
 
 
 def describe(transport: Transport) -> str:
-    """The job, in a few words."""
+    """Name the job's processes, hosts and transport in a few words."""
     hosts = len(set(transport.share("finding the hosts", socket.gethostname())))
     return f"{transport.size} processes on {hosts} host{'s' * (hosts > 1)}, over {transport.name}"
 
@@ -104,7 +104,7 @@ def measure(transport: Transport, largest_bytes: float) -> Fit:
 
 
 def _seconds(transport: Transport, slices: list[torch.Tensor], count: int) -> float:
-    """On the slowest process. All get the same value, and so take the same decisions."""
+    """Time one all-reduce on the slowest process. All get that value, and so take the same decisions."""
     sizes = [len(each) for each in slices]
     transport.share("starting a measurement", None)
     start = now()

@@ -39,7 +39,7 @@ class Setup:
     reads_workers_file: bool = False  # a file has been named in place of the table that the run keeps
 
     def changed(self, keys: Mapping[str, Any], cohort: int | None = None) -> Self:
-        """With other values for keys such as "network.latency". A new bandwidth holds both up and down."""
+        """Return the setup with new values for keys such as "network.latency". A bandwidth holds up and down."""
         tables = {"network": self.network.table(), "compute": self.compute.table()}
         for key, displaced in {
             "network.bandwidth": ("uplink", "downlink"),
@@ -58,7 +58,7 @@ class Setup:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
-        """From a config's tables."""
+        """Read the setup from a config."""
         parts: list[Any] = []
         for key, kind in (("network", Network), ("compute", Compute)):
             try:
@@ -68,8 +68,8 @@ class Setup:
         return cls(parts[0], parts[1], config.get("cohort") or config["workers"])
 
 
-def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
-    """The logs in and below these folders, and a line for each run that has no round to time."""
+def read_logs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
+    """Return the logs in and below these folders, and a message for each run that has no round to time."""
     logs, left_out = [], []
     for found in find(folders, ("train", "eval", "collectives", "messages", "workers")):
         if found.log and row_count(found.log.tables.get("train", {})):
@@ -83,7 +83,7 @@ def read_runs(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
 
 
 def cannot_retime(log: Log) -> str:
-    """What to tell of a pipeline's run."""
+    """Word the message that a pipeline's run cannot be timed on other links."""
     return printable(
         f"{log.folder} is a pipeline's run, which cannot be re-timed or traced. Without options, `gradwire timing` "
         "shows its own times, and `gradwire plan` times a split on other links."
@@ -91,7 +91,7 @@ def cannot_retime(log: Log) -> str:
 
 
 class LoggedRun:
-    """A run's rounds, in groups of one form each."""
+    """A run's rounds, in groups that have the same collectives among the same number of workers."""
 
     def __init__(self, log: Log, defaults: Defaults | None = None) -> None:
         self.log, self.config = log, completed(log.config, defaults or {})
@@ -106,7 +106,7 @@ class LoggedRun:
         self.groups = _groups(log.tables, self.model.frozen_rounds)
 
     def clock(self, setup: Setup) -> Clock:
-        """The run's clock, with these links and workers."""
+        """Build the run's clock for these links and workers."""
         table = None if setup.reads_workers_file else self._workers_table
         return Clock(setup.network, setup.compute, self.workers, self.config["seed"], self.model, table)
 
@@ -127,7 +127,7 @@ class LoggedRun:
         return None
 
     def rounds(self, first: int = 1, last: int | None = None, most: int | None = None) -> list[Rounds]:
-        """The rounds from `first` to `last`; or, if there are more than `most`, that many, evenly spread."""
+        """Return the rounds from `first` to `last`, or an evenly spread sample if there are more than `most`."""
         numbers = self.numbers[(self.numbers >= first) & (self.numbers <= (last or self.numbers[-1]))]
         if most and len(numbers) > most:
             numbers = numbers[((np.arange(most) + 0.5) * len(numbers) / most).astype(np.int64)]

@@ -1,4 +1,4 @@
-"""The findings, as figures."""
+"""The figures of `gradwire timing`: a round's split, throughput, break-even and time to the target."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -50,7 +50,7 @@ def draw(
 
 
 def draw_split(figure: Figure, names: Sequence[str], splits: Sequence[Mapping[str, float]]) -> None:
-    """A bar for each name, made of the seconds of its mean round in each of the `PARTS`."""
+    """Draw a stacked bar for each name, from the seconds of its mean round in each of the `PARTS`."""
     unit, scale = time_unit(max(sum(split.values()) for split in splits))
     figure.set_figheight(0.65 + 0.25 * len(splits))
     axes, rows, left = figure.subplots(), range(len(splits)), np.zeros(len(splits))

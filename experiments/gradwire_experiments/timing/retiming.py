@@ -13,15 +13,15 @@ from gradwire.timing.record import PHASES
 from gradwire.timing.rounds import Floats, Rounds
 from gradwire_experiments.timing import variants
 from gradwire_experiments.timing.logged import LoggedRun, Setup
-from gradwire_experiments.timing.planned import PlannedTimes, Replanner
+from gradwire_experiments.timing.replanning import PlannedTimes, Replanner
 
 PARTS = ("data", "forward", "backward", "encode", "communication", "waiting", "decode", "update")
 Columns = dict[str, Floats]  # an entry for each round
 
 
 @dataclass(frozen=True)
-class Timed:
-    """Rounds of one form, and their course."""
+class TimedRounds:
+    """A group of rounds, with their timeline on some clock."""
 
     rounds: Rounds
     timeline: Timeline
@@ -31,35 +31,37 @@ class Timed:
 
 
 class Retimer:
-    """Times one run again."""
+    """Times a logged run on other links and workers."""
 
     def __init__(self, run: LoggedRun) -> None:
         self.run = run
 
     @cached_property
     def planner(self) -> Replanner:
-        """For the rounds that planned times decided."""
+        """The planner for rounds whose length the planned times decided."""
         return Replanner(self.run)
 
-    def obstacle(self, workers: int) -> str | None:
-        """Why the log cannot tell the time of a round with so many workers, if it cannot."""
+    def why_not_resizable(self, workers: int) -> str | None:
+        """Say why the log cannot tell a round's time with so many workers, or return None if it can."""
         groups = self.run.groups
         if workers == self.run.setup.cohort:
             return None
         buffer = max((group.legs[0].workers.shape[1] for group in groups if _decided(group)), default=0)
         if workers < buffer and self.planner.asynchronous:
             return f"waits for {buffer} updates, so it needs as many workers."
-        if any(s.kind == "exchange" and variants.is_aggregators(s) for group in groups for s in group.legs):
+        if any(
+            s.kind == "exchange" and variants.made_by_aggregator(s) for group in groups for s in group.legs
+        ):
             return (
                 "has an aggregator whose exchanges depend on the number of workers. Run it with that number."
             )
         return None
 
-    def timed(self, groups: list[Rounds], setup: Setup, dense: bool = False) -> Iterator[Timed]:
-        """Some of the run's rounds on this setup; with `dense`, as they would be without compression."""
+    def timed(self, groups: list[Rounds], setup: Setup, dense: bool = False) -> Iterator[TimedRounds]:
+        """Time some of the run's rounds on this setup. With `dense`, they are timed without compression."""
         run, clock = self.run, self.run.clock(setup)
         factor = setup.cohort / run.setup.cohort
-        if problem := self.obstacle(setup.cohort):
+        if problem := self.why_not_resizable(setup.cohort):
             raise ConfigError(f"{run.log.folder} {problem}", "--workers")
         for logged in groups:
             model_bytes = int(run.model.dense_bytes(logged.numbers)[0])
@@ -77,18 +79,18 @@ class Retimer:
                 if replanned and asynchronous:  # Little's law
                     waited = waited * plan.seconds.sum() / own.seconds.sum() / factor
                 elif replanned:
-                    waited, examples = self.planner.turnout(rounds, plan, clock, setup.cohort)
+                    waited, examples = self.planner.wait_and_examples(rounds, plan, clock, setup.cohort)
                 rounds = replace(rounds, decided_seconds=waited)
-            yield Timed(rounds, clock.timeline(rounds), examples, plan, replanned)
+            yield TimedRounds(rounds, clock.timeline(rounds), examples, plan, replanned)
 
     def columns(self, groups: list[Rounds], setup: Setup) -> Columns:
-        """For each round in order: its `PARTS`, which add up to `seconds`, and a few totals."""
+        """Return each round's `PARTS`, which add up to `seconds`, and a few totals, in the order of the rounds."""
         parts = [_columns(timed) for timed in self.timed(groups, setup)]
         order = np.argsort(np.concatenate([part["round"] for part in parts]))
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
     def means(self, groups: list[Rounds], setup: Setup, dense: bool = False) -> tuple[float, float]:
-        """The seconds and the examples of the mean round."""
+        """Return the seconds and the examples of the mean round."""
         rows = [(timed.timeline.seconds, timed.examples) for timed in self.timed(groups, setup, dense)]
         seconds, examples = np.concatenate(rows, axis=1).mean(1).tolist()
         return seconds, examples
@@ -99,7 +101,7 @@ class Retimer:
 
 
 def retimed(log: Log, keys: Mapping[str, Any]) -> Floats:
-    """Each round's seconds, with other values for some keys of `network` and `compute`."""
+    """Return each round's seconds, with other values for some keys of `network` and `compute`."""
     run = LoggedRun(log)
     columns = Retimer(run).columns(run.rounds(), run.setup.changed(keys))
     if columns["replanned"].any():
@@ -114,8 +116,12 @@ def _decided(rounds: Rounds) -> bool:
     return bool(rounds.legs) and not np.isnan(rounds.decided_seconds).any()
 
 
-def _columns(timed: Timed) -> Columns:
-    """Work is the mean worker's. Waiting is for slower ones to compute; communication is what links add."""
+def _columns(timed: TimedRounds) -> Columns:
+    """Split each round's time into the `PARTS`.
+
+    The computing parts are the mean worker's. "waiting" is the time that slower workers compute for, and
+    "communication" is what the links add.
+    """
     timeline, zero = timed.timeline, np.zeros(len(timed.rounds.numbers))
     work, decode, price, link_bytes = np.zeros((len(PHASES), len(zero))), zero, zero, zero
     free = zero[:, None]  # when each worker would be done, if the links took no time

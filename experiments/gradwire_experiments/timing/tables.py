@@ -1,4 +1,4 @@
-"""The findings, as tables for the terminal."""
+"""The tables that `gradwire timing` prints."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ def show(everyone: Sequence[Findings], target: Target | None, written: Sequence[
 
     if target:
         goal = f"{printable(target.metric.name)} {formatted(target.metric, target.value)}"
-        rows = [(each, _arrival(each)) for each in everyone if each["predicts_accuracy"]]
+        rows = [(each, _time_to_target(each)) for each in everyone if each["predicts_accuracy"]]
         table(f"Time to {goal}", ["rounds", "time", "whole run"], rows)
 
     rows = [(each, _crossings(each["break_even"])) for each in everyone if each["break_even"]]
@@ -74,7 +74,7 @@ def show_stages(findings: Findings) -> None:
 
 
 def describe(findings: Findings) -> str:
-    """The workers and links, in a line."""
+    """Describe a run's workers and links in one line."""
     network, workers = findings["network"], findings["workers"]
     links = network["bandwidth"]
     if "uplink" in network or "downlink" in network:
@@ -91,7 +91,7 @@ def describe(findings: Findings) -> str:
 
 
 def time_unit(longest_seconds: float) -> tuple[str, float]:
-    """A unit that suits times up to this one, and its seconds."""
+    """Choose a unit that suits times up to this one, and return its name and its seconds."""
     units = [("h", 3600.0), ("min", 60.0), ("s", 1.0)]
     return next((unit for unit in units if longest_seconds >= 5 * unit[1]), ("ms", 1e-3))
 
@@ -107,7 +107,7 @@ def _bandwidth(bits_per_second: float) -> str:
     return Bandwidth(f"{bits_per_second:.3g} bit/s").brief()
 
 
-def _arrival(findings: Findings) -> list[str]:
+def _time_to_target(findings: Findings) -> list[str]:
     target, whole = findings["target"], Seconds.of(findings["total_seconds"]).brief()
     if target["rounds"] is None:
         return ["-", "not reached", whole]

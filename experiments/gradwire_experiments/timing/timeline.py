@@ -1,4 +1,4 @@
-"""A trace, as a picture."""
+"""The figure of a trace: what each worker does, against modelled time."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _MOST_WORKERS = 32
 
 
 def draw(runs: Sequence[tuple[str, list[Span]]], path: Path) -> None:
-    """A panel for each labelled run, on one axis of time."""
+    """Draw a panel for each labelled run, on one axis of time."""
     lanes = [sorted({span.lane for span in spans}) for _, spans in runs]
     shown = [own[: _MOST_WORKERS + sum(lane < 0 for lane in own)] for own in lanes]
     unit, scale = time_unit(max((span.end for _, spans in runs for span in spans), default=0))

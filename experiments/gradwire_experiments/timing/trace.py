@@ -1,4 +1,4 @@
-"""The course of some rounds, with a lane for each worker: as spans, and in Chrome's trace format."""
+"""What each worker does in some rounds, and when: as spans of time, and in Chrome's trace format."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from gradwire.timing.prices import BROADCASTS
 from gradwire.timing.record import PHASES, handed
 from gradwire.timing.rounds import Floats
 from gradwire_experiments.timing.analysis import Prediction
-from gradwire_experiments.timing.retiming import Timed
+from gradwire_experiments.timing.retiming import TimedRounds
 
 SERVER, NETWORK = -2, -1  # lanes, beside the workers' ids
 _MOST_LANES = 200_000  # over all the rounds
@@ -32,7 +32,7 @@ class Span:
 
 
 def spans(prediction: Prediction, rounds: str | None) -> list[Span]:
-    """Of the rounds "7", "7-9" or "7-"; by default the last three. Time starts with the first of them."""
+    """Trace the rounds "7", "7-9" or "7-", or by default the last three. Time starts with the first of them."""
     run, end = prediction.run, int(prediction.run.numbers[-1])
     first, last = max(end - 2, 1), end
     if rounds is not None:
@@ -65,12 +65,12 @@ def spans(prediction: Prediction, rounds: str | None) -> list[Span]:
 
 
 def lane_name(lane: int) -> str:
-    """For people."""
+    """Name a lane: "server", "network" or "worker 3"."""
     return {SERVER: "server", NETWORK: "network"}.get(lane, f"worker {lane}")
 
 
 def chrome_trace(runs: Sequence[tuple[str, list[Span]]]) -> dict[str, Any]:
-    """Each labelled run is a process, and each lane a thread. Times are in microseconds."""
+    """Convert spans to Chrome's format, in microseconds. Each run is a process, and each lane a thread."""
     events: list[dict[str, Any]] = []
     for pid, (label, own) in enumerate(runs, 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": label}})
@@ -89,8 +89,8 @@ def chrome_trace(runs: Sequence[tuple[str, list[Span]]]) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _synchronous(timed: Timed, row: int, clock: Clock) -> Iterator[Span]:
-    """In the order of time within each lane. The caller cuts from a span what an earlier one covers."""
+def _synchronous(timed: TimedRounds, row: int, clock: Clock) -> Iterator[Span]:
+    """Yield a round's spans, in order within each lane. The caller trims those that overlap."""
     timeline, rounds, star = timed.timeline, timed.rounds, clock.network.topology == "star"
     kinds = [leg.kind for leg in rounds.legs]
     served = star or handed([*kinds, "broadcast"], rounds.in_step, clock.network.topology)[-1]
@@ -125,15 +125,15 @@ def _synchronous(timed: Timed, row: int, clock: Clock) -> Iterator[Span]:
 
 
 def _upload_seconds(passage: Passage, row: int, clock: Clock) -> Floats:
-    """The longest that each upload on a star can take; after that, an early worker is only waiting."""
+    """Return the longest that each upload on a star can take. After that, a worker is only waiting."""
     network, sizes = clock.network, passage.leg.bytes_up[row]
     shared = sizes.sum() / (network.server_bandwidth or network.bandwidth)
     own = sizes / clock.population.links(passage.leg.workers[row])[0]
     return np.asarray(network.latency + np.maximum(own, shared))
 
 
-def _planned(timed: Timed, row: int, asynchronous: bool) -> Iterator[Span]:
-    """Late workers are cut off. Asynchronous ones are drawn as if they reported when their round closed."""
+def _planned(timed: TimedRounds, row: int, asynchronous: bool) -> Iterator[Span]:
+    """Yield a planned round's spans. Late workers are cut off, and asynchronous ones end with the round."""
     plan, waited = timed.plan, float(timed.rounds.decided_seconds[row])
     assert plan
     for n, worker in enumerate(plan.workers[row].tolist()):
@@ -148,7 +148,7 @@ def _planned(timed: Timed, row: int, asynchronous: bool) -> Iterator[Span]:
     yield from _closing(timed, row, [SERVER], decoding)
 
 
-def _closing(timed: Timed, row: int, lanes: list[int], decoding: float) -> Iterator[Span]:
+def _closing(timed: TimedRounds, row: int, lanes: list[int], decoding: float) -> Iterator[Span]:
     end = float(timed.timeline.seconds[row])
     update = end - float(timed.timeline.update_seconds[row])
     aggregate = update - float(timed.timeline.aggregate_seconds[row]) - decoding

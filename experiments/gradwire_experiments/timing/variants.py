@@ -9,7 +9,7 @@ from gradwire.timing.rounds import Ints, Leg, Rounds
 
 
 def resized(rounds: Rounds, factor: float, population: int) -> Rounds:
-    """With `factor` times the workers, who take the logged workers' work and payloads in turn."""
+    """Return the rounds with `factor` times the workers, who take the logged work and payloads in turn."""
     return replace(rounds, legs=[_resized(s, rounds.numbers, factor, population) for s in rounds.legs])
 
 
@@ -35,15 +35,15 @@ def _resized(leg: Leg, numbers: Ints, factor: float, population: int) -> Leg:
 
 
 def uncompressed(rounds: Rounds, model_bytes: int) -> Rounds:
-    """With one all-reduce of the whole vector in place of the aggregator, and no time to encode or decode."""
-    inner = [leg for leg in rounds.legs if is_aggregators(leg)]
+    """Return the rounds with one dense all-reduce in place of the aggregator, and no encoding or decoding."""
+    inner = [leg for leg in rounds.legs if made_by_aggregator(leg)]
     legs: list[Leg] = []
     for leg in rounds.legs:
         whole, nothing = np.full(leg.workers.shape, float(model_bytes)), 0 * leg.span
         if leg.kind == "downlink":
             if not legs:  # it stood for the model; a later one stands for the all-reduce's result
                 legs.append(replace(leg, kind="model", bytes_down=whole))
-        elif not is_aggregators(leg):
+        elif not made_by_aggregator(leg):
             legs.append(leg)
         elif leg is inner[0]:
             alike = [other for other in inner if other.workers.shape == leg.workers.shape]
@@ -57,6 +57,6 @@ def uncompressed(rounds: Rounds, model_bytes: int) -> Rounds:
     return replace(rounds, legs=legs, layerwise=True, aggregate_seconds=0 * rounds.aggregate_seconds)
 
 
-def is_aggregators(leg: Leg) -> bool:
+def made_by_aggregator(leg: Leg) -> bool:
     """Whether the run's aggregator made this collective."""
     return leg.label.partition("/")[0] == "aggregator"

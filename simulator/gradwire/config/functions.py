@@ -11,13 +11,13 @@ from gradwire.errors import ConfigError, UnknownOption, suggest
 
 
 def absolute(reference: str) -> str:
-    """The same reference, good from any working directory."""
+    """Make a reference to a file independent of the working directory."""
     place, _, attribute = reference.rpartition(":")
     return f"{Path(place).expanduser().resolve()}:{attribute}" if place.endswith(".py") else reference
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    """The function, or class, that a table's `name` refers to."""
+    """Load the function, or class, that a table's `name` refers to."""
     try:
         function: Callable[..., Any] = registry.load(reference)
     except ConfigError as error:
@@ -28,7 +28,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    """The arguments that can be given by name, and whether each must be."""
+    """List the arguments that can be given by name, and whether each is required."""
     return {
         name: parameter.default is parameter.empty
         for name, parameter in inspect.signature(function).parameters.items()
@@ -44,7 +44,7 @@ def match_arguments(
     supplied: Collection[str],
     other_keys: Collection[str],
 ) -> dict[str, Any]:
-    """`given`, spelt as `function` spells it, if nothing is unknown or missing.
+    """Respell the keys of `given` as `function` spells its arguments, and refuse unknown or missing ones.
 
     `supplied` are arguments that the caller fills in. `other_keys` are the table's own, for suggestions.
     """
@@ -69,6 +69,6 @@ def match_arguments(
 
 
 def _is_path(function: Callable[..., Any], key: str) -> bool:
-    """An argument annotated as a `Path` is found as any path in a config is. Its annotation may be text."""
+    """Whether an argument is annotated as a `Path`, and so is resolved as any path in a config is."""
     annotation = inspect.signature(function).parameters[key].annotation
     return annotation in (Path, Path | None, "Path", "Path | None", "pathlib.Path")

@@ -45,7 +45,7 @@ class Options:
 
     @classmethod
     def build(cls, value: Any) -> Self:
-        """From a table as TOML gives it. An instance passes as it is."""
+        """Build the options from a table as TOML gives it. An instance is returned as it is."""
         if isinstance(value, cls):
             return value
         if not isinstance(value, Mapping):
@@ -54,7 +54,7 @@ class Options:
 
     @classmethod
     def from_keys(cls, table: Mapping[str, Any], subject: str) -> Self:
-        """From keys alone. `subject` opens the message about an unknown key."""
+        """Build the options from a table's keys. `subject` opens the message about an unknown key."""
         hints = {key: hint for key, hint in option_types(cls).items() if key != cls.rest}
         known: dict[str, Any] = {}
         rest: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class Options:
         return cls(**known, **({cls.rest: rest} if cls.rest else {}))
 
     def table(self) -> dict[str, Any]:
-        """The table that `build` turns into this. Keys that are unset are left out."""
+        """Return the table that `build` turns into these options. Keys that are unset are left out."""
         values = {key: getattr(self, key) for key in option_types(type(self))}
         rest = values.pop(self.rest) if self.rest else {}
         for key, value in values.items():
@@ -100,7 +100,7 @@ class Plugin(Options):
 
     @classmethod
     def find(cls, name: str) -> type[Self]:
-        """The class that a name or a reference stands for."""
+        """Find the class that a name or a reference stands for."""
         found = registry.find(name, cls.kinds, cls.kinds[0], "name")
         if not (isinstance(found, type) and issubclass(found, cls)):
             raise ConfigError(f'"{name}" is not a subclass of gradwire.{cls.__name__}.', "name")
@@ -119,7 +119,7 @@ class Plugin(Options):
 
     @classmethod
     def plugin_name(cls) -> str:
-        """What a config calls this class."""
+        """Return the name that a config calls this class by."""
         for name, point in registry.installed(cls.kinds[0]).items():
             if point.value == f"{cls.__module__}:{cls.__qualname__}":
                 return name
@@ -130,7 +130,7 @@ class Plugin(Options):
 
 
 def split_name(value: Any) -> tuple[str, dict[str, Any]]:
-    """The name and the other keys of a plugin, given as its name alone or as a table."""
+    """Separate a plugin's name from its other keys. It is given as its name alone, or as a table."""
     if isinstance(value, str):
         return value, {}
     if not isinstance(value, Mapping):
@@ -144,7 +144,7 @@ def split_name(value: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _with_default_name(cls: type[Options], key: str, value: Any) -> Any:
-    """A table that names no plugin is for the field's default one."""
+    """Give a table that names no plugin the name of the field's default plugin."""
     if not isinstance(value, Mapping) or registry.match("name", value):
         return value
     default = default_of(cls, key)
@@ -152,13 +152,13 @@ def _with_default_name(cls: type[Options], key: str, value: Any) -> Any:
 
 
 def default_of(cls: type[Options], key: str) -> Any:
-    """A key's default, or `dataclasses.MISSING`."""
+    """Return a key's default, or `dataclasses.MISSING`."""
     field = cls.__dataclass_fields__[key]
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def parts(options: Options, key: str = "") -> Iterator[tuple[str, Options]]:
-    """These options and all within them, with their dotted keys. A feedback rule shares its inner rule's."""
+    """Yield these options and all within them, with dotted keys. A feedback rule shares its inner rule's key."""
     yield key, options
     for name in option_types(type(options)):
         if isinstance(inner := getattr(options, name), Options):
@@ -175,7 +175,7 @@ _option_types: dict[type, dict[str, Any]] = {}
 
 
 def option_types(cls: type[Options]) -> dict[str, Any]:
-    """Each config key of a class, with its annotation."""
+    """Return each config key of a class, with its annotation."""
     if cls not in _option_types:
         try:
             hints = typing.get_type_hints(cls, include_extras=True)
@@ -188,7 +188,7 @@ def option_types(cls: type[Options]) -> dict[str, Any]:
 
 
 def convert(key: str, hint: Any, value: Any) -> Any:
-    """`value` as the type that `hint` asks for, or a `ConfigError` that names `key`."""
+    """Convert `value` to the type that `hint` asks for, or raise a `ConfigError` that names `key`."""
     try:
         return _convert(hint, value)
     except ConfigError as error:
@@ -210,6 +210,7 @@ def _convert(hint: Any, value: Any) -> Any:
 
 
 def _convert_one(hint: Any, value: Any) -> Any:
+    """Handle what pydantic reads differently from a config, and leave all other types to pydantic."""
     bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     if isinstance(bare, type) and issubclass(bare, Options):
         return bare.build(value)
@@ -248,7 +249,7 @@ def _adapter(hint: Any) -> TypeAdapter[Any]:
 
 
 def plain(value: Any) -> Any:
-    """A key's value, as a table holds it."""
+    """Convert a key's value to what a TOML table holds."""
     if isinstance(value, Options):
         return value.table()
     if isinstance(value, Quantity | Path):

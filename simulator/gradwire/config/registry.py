@@ -19,7 +19,7 @@ _FILE_MODULE = "_gradwire_file_"
 
 
 def match(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` spells, whatever its case and hyphens: `CIFAR-10` is `cifar10`."""
+    """Find the choice that `name` spells, whatever its case and hyphens: `CIFAR-10` is `cifar10`."""
 
     def plain(text: str, separator: str = "") -> str:
         return re.sub(r"[-_ ]", separator, text.lower())
@@ -42,7 +42,7 @@ def _entry_points() -> Any:
 
 @cache
 def installed(kind: str) -> dict[str, EntryPoint]:
-    """The plugins of a kind, such as "compressor", by name. Nothing is imported."""
+    """List the plugins of a kind, such as "compressor", by name. Nothing is imported."""
     found: dict[str, EntryPoint] = {}
     for point in _entry_points().select(group=f"gradwire.{kind}s"):
         if found.setdefault(point.name, point).value != point.value:
@@ -59,7 +59,7 @@ def is_reference(name: str) -> bool:
 
 
 def load(reference: str) -> Any:
-    """The object that `file.py:Name` or `package.module:Name` refers to."""
+    """Import the object that `file.py:Name` or `package.module:Name` refers to."""
     place, colon, attribute = reference.rpartition(":")
     if not (colon and place and attribute.isidentifier()):
         raise ConfigError(f'"{reference}" must name what to take from the file, as in "file.py:Name".')
@@ -83,7 +83,7 @@ def find(name: str, kinds: Iterable[str], noun: str, key: str = "") -> Any:
 
 
 def reference_to(thing: Any) -> str:
-    """The reference with which `load` finds a class or function again."""
+    """Return the reference with which `load` finds a class or function again."""
     file = getattr(sys.modules.get(thing.__module__), "__file__", None)
     by_file = file and (thing.__module__.startswith(_FILE_MODULE) or thing.__module__ == "__main__")
     return f"{file if by_file else thing.__module__}:{thing.__qualname__}"

@@ -11,7 +11,7 @@ LARGEST_BYTES = 16 * 2**20
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with "\\n" for line ends and no byte-order mark."""
+    """Read a file's text, with "\\n" for line ends and no byte-order mark."""
     try:
         with path.open("rb") as file:
             raw = file.read(LARGEST_BYTES + 1)

@@ -58,12 +58,12 @@ class Quantity(float):
 
     @classmethod
     def scale(cls, unit: str) -> Decimal | None:
-        """The base units in one `unit`."""
+        """Return the number of base units in one `unit`, or None if the unit is unknown."""
         raise NotImplementedError
 
     @classmethod
     def of(cls, base_units: float) -> Self:
-        """From a plain number of bytes, seconds or bytes per second."""
+        """Wrap a plain number of bytes, seconds or bytes per second."""
         return float.__new__(cls, base_units)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ class Quantity(float):
         return f'{type(self).__name__}("{self}")'
 
     def brief(self) -> str:
-        """To three figures, for people."""
+        """Write the quantity to three figures, for people."""
         number, unit = self.of(float(f"{float(self):.6g}"))._in_unit()
         return f"{number:.0f} {unit}" if number >= 99.95 else f"{float(number):.3g} {unit}"
 
@@ -107,7 +107,7 @@ def _bytes_in(unit: str, may_be_bits: bool) -> Decimal | None:
 
 
 class Size(Quantity):
-    """Bytes. `16 GiB` counts in 1,024s and `16 GB` in 1,000s."""
+    """A number of bytes. `16 GiB` counts in 1,024s and `16 GB` in 1,000s."""
 
     example = "16 GiB"
     printed: ClassVar = {f"{prefix}B": Decimal(1000) ** (4 - n) for n, prefix in enumerate([*"TGMk", ""])}

@@ -9,7 +9,7 @@ ANY_CLASSES = 2**31  # as a number of classes: labels, with no limit
 
 
 def finite_floats(values: Array, where: str) -> Array:
-    """`values` as float32, if all are finite."""
+    """Convert `values` to float32, and refuse any that is not finite. `where` names them in the error."""
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(values, np.float32)
     if not (np.isfinite(values.min()) and np.isfinite(values.max())):
@@ -22,7 +22,7 @@ def finite_floats(values: Array, where: str) -> Array:
 
 
 def as_targets(values: Array, where: str, classes: int | None = None) -> Array:
-    """Class labels as int64, or float targets as float32. With `classes`, they must be labels."""
+    """Convert class labels to int64, and float targets to float32. With `classes`, they must be labels."""
     if values.dtype.kind not in "biuf" or not values.size:
         raise DataError(f"{where} must hold numbers, not {values.dtype} of shape {values.shape}.")
     if values.dtype.kind == "f":
@@ -50,7 +50,7 @@ def as_targets(values: Array, where: str, classes: int | None = None) -> Array:
 
 
 def count_classes(train: Array, test: Array, where: str, stated: int | None, how: str) -> int | None:
-    """The number of classes, or None for float targets. `how` tells the user how to state it."""
+    """Count the classes, or return None for float targets. `how` tells the user how to state the number."""
     if (train.dtype, train.shape[1:]) != (test.dtype, test.shape[1:]):
         raise DataError(
             f"{where}: the training targets are {train.dtype} of shape {train.shape}, and the test targets "

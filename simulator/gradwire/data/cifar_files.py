@@ -46,7 +46,7 @@ class Release:
 
 
 def find_files(place: Path, release: Release) -> list[Path] | None:
-    """Look in `place`, and in a folder there that has the data set's name. Unpacked files come first."""
+    """Find the data set's files in `place`, or in a folder of its name there. Unpacked files come first."""
     try:
         inside = sorted(place.iterdir()) if place.is_dir() else []
         roots = [place, *(path for path in inside if registry.match(path.name, [release.title]))]
@@ -72,7 +72,7 @@ def find_files(place: Path, release: Release) -> list[Path] | None:
 
 
 def read_splits(files: list[Path], release: Release) -> Named:
-    """The arrays x_train, y_train, x_test and y_test."""
+    """Read the arrays x_train, y_train, x_test and y_test."""
     # Each file goes straight to its place, so the images are never in memory twice.
     images = np.empty((sum(release.sizes.values()), 32, 32, 3), np.uint8)
     starts = dict(zip(release.sizes, np.cumsum([0, *release.sizes.values()]), strict=False))
@@ -124,7 +124,7 @@ def _on_disk(files: list[Path]) -> Iterator[tuple[str, str, IO[bytes]]]:
 
 
 def _in_archive(archive: Path, release: Release) -> Iterator[tuple[str, str, IO[bytes]]]:
-    """Members are read where they are. Nothing is unpacked, so their paths can do no harm."""
+    """Read an archive's members in place. Nothing is unpacked, so their paths can do no harm."""
     if not tarfile.is_tarfile(archive):
         hint = 'For an .npz file set data.name = "npz".' if archive.suffix == ".npz" else "Fetch it again."
         raise DataError(f"{archive} is not a whole tar archive, such as {release.archives[0]}. {hint}")
@@ -158,7 +158,7 @@ def _read_binary(stream: IO[bytes], label_bytes: int) -> tuple[Array, Array]:
 
 
 def _check_sizes(sizes: dict[str, int], files: list[Path], release: Release) -> None:
-    """One short file among whole ones is damage. If all are short, someone made a small copy."""
+    """Refuse one short file among whole ones, as damaged. If all are short, someone made a small copy."""
     short = [name for name, size in sizes.items() if size != release.sizes[name]]
     if 0 < len(short) < len(sizes):
         raise DataError(
@@ -168,5 +168,5 @@ def _check_sizes(sizes: dict[str, int], files: list[Path], release: Release) -> 
 
 
 def place_of(files: list[Path]) -> Path:
-    """The archive, or the batch files' folder."""
+    """Return the archive, or the folder of the batch files."""
     return files[0] if len(files) == 1 else files[0].parent

@@ -98,12 +98,12 @@ class Data:
         return self.map(lambda split: split.to(device))
 
     def map(self, change: Callable[[Examples], Examples]) -> "Data":
-        """The data with each split changed."""
+        """Return the data with `change` applied to each split."""
         validation = None if self.validation is None else change(self.validation)
         return replace(self, train=change(self.train), test=change(self.test), validation=validation)
 
     def digest(self) -> str:
-        """Of everything in the data, and not of where it is stored."""
+        """Return a digest of everything in the data, which does not depend on where it is stored."""
         return self._hashed(xxhash.xxh3_128(), lambda split: split.contents())
 
     def fingerprint(self) -> str:
@@ -125,5 +125,5 @@ class Data:
 
 
 def spread(total: int, count: int) -> Array:
-    """Up to `count` evenly spaced indices below `total`."""
+    """Return up to `count` evenly spaced indices below `total`."""
     return np.linspace(0, total - 1, min(count, total)).round().astype(np.int64)

@@ -54,7 +54,7 @@ def note_unreadable(path: Path) -> None:
 
 
 def before_replacements(roots: Sequence[Path]) -> Iterator[dict[str, int]]:
-    """The digests that unreadable files under these roots had: the latest file's, the latest two, and so on."""
+    """Return the digests that unreadable files under these roots had: the latest's, the latest two, and so on."""
     notes: list[tuple[str, int]] = []
     with suppress(OSError, ValueError):
         notes += map(json.loads, (_cache() / "unreadable.jsonl").read_bytes().splitlines())
@@ -73,7 +73,7 @@ def _read(path: str) -> int:
 
 
 def _store(index: Path, cached: Mapping[int, int]) -> None:
-    """Processes may do this at the same time. Where it cannot be done, the files are read again."""
+    """Save the cache, which processes may do at the same time. If that fails, the files are read again."""
     stream, partial = io.BytesIO(), index.with_suffix(f".{os.getpid()}")
     np.savez(stream, stamps=np.fromiter(cached, np.uint64), digests=np.fromiter(cached.values(), np.uint64))
     with suppress(OSError):

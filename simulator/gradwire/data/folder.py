@@ -36,7 +36,7 @@ class Folder(Source):
     verify: bool | None = None  # decode every image before training; by default, as many as is quick
 
     def files(self) -> None:
-        """Any file in the tree may change, so each run lists it afresh."""
+        """Return None, since any file in the tree may change and so each run lists it afresh."""
 
     def read(self) -> Data:
         try:

@@ -122,7 +122,7 @@ class ImageFiles(Examples):
         return found
 
     def _quick_rows(self) -> Array:
-        """As many as can be read in a few seconds, from all over. The other files' sizes do not matter."""
+        """Choose as many files as can be read in a few seconds, from all over the split."""
         rows = self.rows[numpy_rng("data", "quick").permutation(len(self))[:_QUICK_FILES]]
         count = int(np.searchsorted(self.sizes[rows].cumsum(), _QUICK_BYTES)) + 1
         return np.sort(rows[: max(count, 16)])
@@ -132,7 +132,7 @@ class ImageFiles(Examples):
 
 
 def before_mending(data: Data) -> Iterator[Data]:
-    """The data with the digests that it had before broken images were replaced, for each time that one was found."""
+    """Yield the data with the digests that it had before each replacement of a broken image."""
     splits = [split for split in (data.train, data.test, data.validation) if isinstance(split, ImageFiles)]
 
     def earlier(split: Examples) -> Examples:

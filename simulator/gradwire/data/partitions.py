@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire.config.options import Count, Plugin, Positive
 from gradwire.data.examples import Array, Data
-from gradwire.data.shards import Cycle, Runs, Shards
+from gradwire.data.shards import CyclicShards, Shards, SlicedShards
 from gradwire.errors import ConfigError
 
 
@@ -38,7 +38,7 @@ class IID(Partition):
         total = len(data.train)
         if self.examples is None:
             _need_one_each(data, workers)
-            return Runs(rng.permutation(total), np.arange(workers + 1) * total // workers)
+            return SlicedShards(rng.permutation(total), np.arange(workers + 1) * total // workers)
         if self.examples > total:
             raise ConfigError(
                 f"is {self.examples:,}, but the training set has {total:,}.", "data.partition.examples"
@@ -50,7 +50,7 @@ class IID(Partition):
                 "data.partition.reuse = true.",
                 "workers",
             )
-        return Cycle(rng.permutation(total), workers, self.examples)
+        return CyclicShards(rng.permutation(total), workers, self.examples)
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,11 @@ class Shards(ABC):
 
     @staticmethod
     def from_owners(owners: Array, workers: int) -> "Shards":
-        """From the worker that holds each training example."""
+        """Build the shards from `owners`, which has the worker that holds each training example."""
         sizes = np.bincount(owners, minlength=workers)
         if len(sizes) > workers or not sizes.all():
             raise ValueError(f"the owners must be the workers 0 to {workers - 1}, each at least once")
-        return Runs(np.argsort(owners, kind="stable"), np.concatenate([[0], sizes.cumsum()]))
+        return SlicedShards(np.argsort(owners, kind="stable"), np.concatenate([[0], sizes.cumsum()]))
 
     def _check(self, worker: int) -> None:
         if not 0 <= worker < len(self):
@@ -41,7 +41,7 @@ class Shards(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Runs(Shards):
+class SlicedShards(Shards):
     """Worker w holds `order[bounds[w]:bounds[w + 1]]`."""
 
     order: Array
@@ -63,7 +63,7 @@ class Runs(Shards):
 
 
 @dataclass(frozen=True, eq=False)
-class Cycle(Shards):
+class CyclicShards(Shards):
     """Each worker holds the next `examples` of `order`, which starts again when it runs out."""
 
     order: Array

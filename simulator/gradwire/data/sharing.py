@@ -30,7 +30,7 @@ _ABANDONED_SECONDS = 3600
 
 
 def shared(key: object, read: Callable[[], Named]) -> Named:
-    """What `read` gives. `key` holds all that it depends on, or is None if that is not known.
+    """Return what `read` gives, in shared memory. `key` holds all that it depends on, or is None if unknown.
 
     Where the arrays cannot be shared, this process keeps its own.
     """
@@ -54,7 +54,7 @@ def shared(key: object, read: Callable[[], Named]) -> Named:
 
 
 def _folder() -> Path:
-    """This user's on this machine, cleared of what killed jobs have left, or a loss of power may have damaged."""
+    """Return this user's folder of shared data, cleared of what killed jobs or a power cut have left."""
     folder = Path(tempfile.gettempdir(), f"gradwire-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
     if folder.is_symlink() or folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o077:
@@ -84,7 +84,7 @@ def _write(file: Path, arrays: Named) -> None:
 
 
 def _map(file: Path) -> tuple[Named, int]:
-    """The arrays, and how many processes have asked for them."""
+    """Map a file's arrays, and return them with the number of processes that have asked for them."""
     with file.open("r+b") as stream:
         header, place = json.loads(stream.readline()), stream.tell()
         stream.seek(0, os.SEEK_END)
@@ -100,7 +100,7 @@ def _map(file: Path) -> tuple[Named, int]:
 
 
 def _remove(file: Path) -> None:
-    """Those who have mapped it keep it."""
+    """Delete a shared file. Processes that have mapped it keep their data."""
     for path in (file, file.with_suffix(".lock")):
         with suppress(OSError):
             path.unlink()

@@ -67,7 +67,7 @@ class Source(Plugin, ABC):
 
     @abstractmethod
     def read(self) -> Data:
-        """The whole data set, whatever the common keys other than `path` say."""
+        """Read the whole data set. Of the common keys, only `path` bears on this."""
 
     def files(self) -> list[Path] | None:
         """The files that `read` depends on. None if they are not known: then every `load` reads."""
@@ -75,12 +75,12 @@ class Source(Plugin, ABC):
         return None if any(path.is_dir() for path in paths) else paths
 
     def location(self) -> Path:
-        """`path`, or its default."""
+        """Return `path`, or its default."""
         default = os.environ.get("GRADWIRE_DATA") or platformdirs.user_cache_dir("gradwire")
         return self.path or Path(default).expanduser().absolute()
 
     def load(self) -> Data:
-        """The data as a run sees it: with the validation split held out, subsets taken, resized and augmented."""
+        """Load the data as a run sees it: validation split held out, subsets taken, resized and augmented."""
         data = self._read_once()
         if self.validation is not None:
             if len(held := _choose("validation", self.validation, len(data.train))) == len(data.train):
@@ -96,7 +96,7 @@ class Source(Plugin, ABC):
         return self._transform(data)
 
     def _transform(self, data: Data) -> Data:
-        """`data` as the keys `augment`, `crop` and `image_size` ask."""
+        """Apply the keys `augment`, `crop` and `image_size`."""
         augment, crop, size = map(self._applied, ("augment", "crop", "image_size"))
         for key, value in (("augment", augment), ("crop", crop), ("image_size", size)):
             if value and not is_image(data.input_shape):
@@ -116,7 +116,7 @@ class Source(Plugin, ABC):
         return replace(data, input_shape=shape)
 
     def _applied(self, key: str) -> Any:
-        """A key's value, or None if `read` has seen to it."""
+        """Return a key's value, or None if `read` has already applied it."""
         return None if key in self._own_keys() else getattr(self, key)
 
     def _own_keys(self) -> set[str]:
@@ -174,7 +174,7 @@ class UserData(Source):
         object.__setattr__(self, "arguments", arguments)
 
     def files(self) -> None:
-        """The function may read anything, and its Datasets may keep state, so each run calls it afresh."""
+        """Return None, since the function may read anything or keep state, and so each run calls it afresh."""
 
     def read(self) -> Data:
         with keyed_globals("data"):
@@ -212,7 +212,7 @@ def _checked_amount(key: str, amount: float | None) -> float | None:
 
 
 def _choose(key: str, amount: float, total: int) -> Array:
-    """Examples at random, but the same in every run. A smaller choice is part of a larger one."""
+    """Choose examples at random, but the same in every run. A smaller choice is part of a larger one."""
     count = round(amount * total) if amount < 1 else int(amount)
     if not 1 <= count <= total:
         raise ConfigError(

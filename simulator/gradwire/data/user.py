@@ -118,7 +118,7 @@ class DatasetExamples(Examples):
         return target.reshape(self.labels.shape[1:])
 
     def _labels(self) -> Array:
-        """From the Dataset's list of `targets` if it seems true, which saves reading every input."""
+        """Take the labels from the Dataset's `targets` if those seem right, which saves reading every input."""
         listed, total = _listed_targets(self.dataset), len(self.dataset)
         if listed is not None and all(
             np.array_equal(listed[row], _numbers(self._pair(row)[1])) for row in spread(total, 32).tolist()
@@ -130,7 +130,7 @@ class DatasetExamples(Examples):
         return np.stack(targets)
 
     def _read_all(self) -> tuple[list[Array], bytes]:
-        """Every target, and a digest of every input."""
+        """Read every example, and return the targets with a digest of the inputs."""
         targets, digest = [], xxhash.xxh3_128()
         for row in range(len(self.dataset)):
             value, target = self._pair(row)

@@ -76,7 +76,7 @@ def _compiled(loop: Callable[..., Any], dtypes: tuple[object, ...]) -> Any:
 
 @cache
 def _target() -> object:
-    """What else the machine code depends on. numba alone would miss a change in another file's subroutine."""
+    """Describe what else the machine code depends on. numba would miss a change in another file's subroutine."""
     import numba
     from numba.core.registry import cpu_target
 

@@ -20,7 +20,7 @@ _GATHER = np.uint64(0x0102_0408_1020_4080)  # a factor that moves bit 0 of each 
 
 
 def bucket_length(bucket: int | None, size: int) -> int:
-    """The entries in a full bucket. `None` makes the whole vector one bucket."""
+    """Return the number of entries in a full bucket. `None` makes the whole vector one bucket."""
     if bucket is not None and bucket < 1:
         raise ValueError(f"a bucket has at least one entry, not {bucket}")
     return max(min(bucket or size, size), 1)

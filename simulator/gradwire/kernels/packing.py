@@ -61,7 +61,7 @@ def _check_width(bits: int) -> None:
 
 
 def write_bits(words: Tensor, starts: Tensor, bits: int, size: int) -> Tensor:
-    """`size` bytes with each word, of at most `bits` bits, at its bit position. The packing loops' twin."""
+    """Put each word, of at most `bits` bits, at its bit position in `size` bytes. This is plain PyTorch."""
     data = torch.zeros(size + SLACK, dtype=torch.int64, device=words.device)
     shifted, first = words << (starts & 7), starts >> 3
     for byte in range((bits + 14) // 8):
@@ -70,7 +70,7 @@ def write_bits(words: Tensor, starts: Tensor, bits: int, size: int) -> Tensor:
 
 
 def read_bits(data: Tensor, starts: Tensor, bits: int) -> Tensor:
-    """The `bits` bits at each bit position, with zeros past the end. The unpacking loops' twin."""
+    """Read `bits` bits at each bit position, with zeros past the end. This is plain PyTorch."""
     padded = torch.cat([data, data.new_zeros(SLACK)]).long()
     words, first = torch.zeros_like(starts), starts >> 3
     for byte in range((bits + 14) // 8):

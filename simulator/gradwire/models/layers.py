@@ -17,12 +17,12 @@ Width = Annotated[Count, Le(1_000_000)]
 
 
 def norm_layer(norm: Norm, channels: int) -> nn.Module:
-    """BatchNorm, or GroupNorm with two groups, as is usual in federated learning (Hsieh et al., 2020)."""
+    """Build BatchNorm, or GroupNorm with two groups, as is usual in federated learning (Hsieh et al., 2020)."""
     return nn.BatchNorm2d(channels) if norm == "batch" else nn.GroupNorm(2, channels)
 
 
 def image_shape(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int, int]:
-    """Channels, height and width, if `model` can take inputs of this shape."""
+    """Return the channels, height and width, or refuse inputs of a shape that `model` cannot take."""
     if not is_image(shape):
         advice = {
             2: "If they are greyscale images, add a channel axis: x[:, None].",
@@ -42,7 +42,7 @@ def image_shape(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int, 
 
 
 def colour_image(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int]:
-    """Height and width, for a model that takes three channels."""
+    """Return the height and width, for a model that takes three channels."""
     channels, height, width = image_shape(model, shape, smallest)
     if channels != 3:
         problem = f"{model} takes images of 3 channels, but these have {channels}."
@@ -51,7 +51,7 @@ def colour_image(model: str, shape: Shape, smallest: int = 1) -> tuple[int, int]
 
 
 def square_image(model: str, shape: Shape, multiple: int) -> int:
-    """The side of the images, for a model that cuts them into squares of `multiple` pixels."""
+    """Return the side of the images, for a model that cuts them into squares of `multiple` pixels."""
     height, width = colour_image(model, shape)
     if height != width or height % multiple:
         fitting = -(-max(height, width) // multiple) * multiple
@@ -64,7 +64,7 @@ def square_image(model: str, shape: Shape, multiple: int) -> int:
 
 
 def attention_heads(width: int, heads: int | None, each: int) -> int:
-    """`heads`, or by default one for `each` channels, if they divide the width."""
+    """Return `heads`, or by default one for `each` channels, and check that they divide the width."""
     count = heads or max(width // each, 1)
     if width % count:
         raise ConfigError(

@@ -90,11 +90,11 @@ class Model(Options):
         object.__setattr__(self, "arguments", arguments)
 
     def normalised(self, data: Data) -> Data:
-        """`data` as this model takes it: by default, normalised as its weights were trained."""
+        """Normalise `data` for this model: by default, as its weights were trained."""
         return normalised(data, self.normalisation, self.weights, torchvision_name(self.name))
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
-        """A new model on the CPU, whose weights depend on `seed` and this table alone."""
+        """Build a new model on the CPU, whose weights depend on `seed` and this table alone."""
         if self.freeze and not self.weights and self.name in MODELS:
             raise ConfigError(
                 'is missing: a frozen backbone needs a run\'s folder, a file, "hf:OWNER/NAME" or '
@@ -140,5 +140,5 @@ class Model(Options):
         return model
 
     def function(self) -> Callable[..., Any]:
-        """What makes the model."""
+        """Return the function that makes the model."""
         return MODELS.get(self.name) or load_function(self.name)

@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without gradients. Afterwards each layer is in the mode that it was in."""
+    """Run the block in evaluation mode, without gradients. Afterwards each layer has its former mode."""
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
     try:

@@ -57,6 +57,6 @@ def _restate_widths(layer: _Convolution | nn.Linear | _BatchNorm) -> None:
 
 
 def _restate_padding(shortcut: PaddedShortcut, inputs: int, outputs: int) -> None:
-    """The channels that are left stay where they were, so only the zeros behind them change."""
+    """Fit a shortcut's padding to new widths. The kept channels stay put, so only the zeros after them change."""
     before = min(shortcut.padding[4], outputs)
     shortcut.padding = (0, 0, 0, 0, before, outputs - inputs - before)

@@ -39,7 +39,7 @@ class _FailedAllocations(TorchFunctionMode):
 
 
 def _entry(function: Builder, summary: str | None = None, **defaults: Any) -> Builder:
-    """`function` with other defaults, and with a clear error for a model that cannot fit in memory."""
+    """Wrap `function` with other defaults, and with a clear error for a model that cannot fit in memory."""
 
     @functools.wraps(function)
     def build(*arguments: Any, **options: Any) -> nn.Module:
@@ -92,7 +92,7 @@ class Example(NamedTuple):
 
 
 def example(name: str) -> Example:
-    """The usual input of `MODELS[name]`, for when there is no data."""
+    """Return the usual input of `MODELS[name]`, for when there is no data."""
     defaults = inspect.signature(MODELS[name]).parameters
     dtype = torch.int64 if inspect.unwrap(MODELS[name]) is bert else torch.float32
     return Example(defaults["input_shape"].default, dtype, defaults["num_classes"].default)

@@ -35,7 +35,7 @@ class Piece:
 
 
 class Cutter:
-    """Places count operators: a cut at place p puts the first p of them before it.
+    """Cuts a traced model into stages. A cut at place p has the first p operators before it.
 
     `names` gives the one name of each parameter and buffer, since tied ones have several.
     """
@@ -56,12 +56,12 @@ class Cutter:
         self._places[self._output] = len(traced.operators)
 
     def first_uses(self) -> dict[str, int]:
-        """Where each parameter and buffer is first used, if it is."""
+        """Return the place at which each parameter and buffer is first used, if it is used."""
         uses = [(place, name) for node, name in self.state.items() for place in self._uses(node)]
         return {name: place for place, name in sorted(uses, reverse=True)}
 
     def sound_place(self, place: int) -> int:
-        """The first place from this one on where a cut changes nothing, or else the end."""
+        """Return the first place from this one on where a cut changes no result, or else the end."""
         while place < len(self.traced.operators) and not self._is_sound(place):
             place += 1
         return place
@@ -69,7 +69,7 @@ class Cutter:
     def piece(
         self, places: Sequence[int], stage: int, owners: Mapping[str, int], device: torch.device
     ) -> Piece:
-        """A stage's part. A parameter or buffer that later stages use as well is sent on, like any value."""
+        """Build a stage's piece. A parameter or buffer that later stages use too is sent on, like any value."""
         last = stage == len(places)
 
         def crossing(boundary: int) -> list[fx.Node]:
@@ -118,7 +118,7 @@ class Cutter:
         )
 
     def _target(self, node: fx.Node) -> Any:
-        """A view that the traced strides allow, those on another device may not: so it may copy, unless written."""
+        """Return a node's function. A view that is not written to may copy, as strides differ between devices."""
         if node.target is not _aten.view.default:
             return node.target
         written = any(base is _base(node) and place > self._places[node] for base, place in self._writes)
@@ -143,7 +143,7 @@ class Cutter:
         return [(node, min(places), max(places)) for node, places in uses.items() if len(places) > 1]
 
     def _is_sound(self, place: int) -> bool:
-        """Only tensors of fixed shape travel, each as a copy: so none may be written through another name."""
+        """Whether all that crosses a cut here is a tensor of fixed shape, and not written through another name."""
         live = self._live(place)
         values = [node.meta.get("val") for node in live]
         if not all(isinstance(v, Tensor) and all(type(size) is int for size in v.shape) for v in values):
@@ -186,7 +186,7 @@ def _arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, object]]:
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
-    """What an operator changes in place. BatchNorm's schema does not say that it changes its statistics."""
+    """Find what an operator changes in place. BatchNorm's schema does not say that it changes its statistics."""
     arguments = list(_arguments(node))
     trains = any(each.name in ("training", "use_input_stats") and value for each, value in arguments)
     return [
@@ -198,7 +198,7 @@ def _written(node: fx.Node) -> list[fx.Node]:
 
 
 def _base(node: fx.Node) -> fx.Node:
-    """The value whose memory this one may share."""
+    """Find the value whose memory this one may share."""
     while node.target is operator.getitem or any(each.alias_info for each, _ in list(_arguments(node))[:1]):
         source = node.all_input_nodes[0]
         if node.target is operator.getitem and _base(source) is source:

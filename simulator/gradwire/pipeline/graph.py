@@ -40,7 +40,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class OperatorGraph:
-    """Cut c is the place before `operators[c]`, and a stage is the operators between two cuts."""
+    """A model's operators in order. Cut c is the place before `operators[c]`, and a stage lies between cuts."""
 
     model: str
     operators: tuple[OperatorCost, ...]
@@ -61,16 +61,16 @@ class OperatorGraph:
 
     @property
     def forward_flops(self) -> int:
-        """Of the whole model, for one micro-batch."""
+        """The FLOPs of the whole model's forward pass, for one micro-batch."""
         return sum(each.forward_flops for each in self.operators)
 
     @property
     def parameter_bytes(self) -> int:
-        """Of the whole model, with its buffers."""
+        """The bytes of the whole model's parameters and buffers."""
         return sum(weight.nbytes for weight in self.weights)
 
     def timed(self, seconds: list[tuple[float, float]], where: str) -> "OperatorGraph":
-        """The same graph, with each operator's forward and backward time."""
+        """Return the same graph, with each operator's forward and backward time."""
         operators = tuple(
             dataclasses.replace(each, forward_seconds=forward, backward_seconds=backward)
             for each, (forward, backward) in zip(self.operators, seconds, strict=True)

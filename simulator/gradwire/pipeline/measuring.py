@@ -18,7 +18,7 @@ ENOUGH_SECONDS = 1.0  # for one operator
 
 
 def describe(device: torch.device) -> str:
-    """The hardware that a measurement belongs to."""
+    """Describe the hardware that a measurement belongs to."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
@@ -26,7 +26,7 @@ def describe(device: torch.device) -> str:
 
 
 def measure(calls: Sequence[Call], device: torch.device) -> list[tuple[float, float]]:
-    """Each call's median forward and backward seconds. Calls that are alike are timed once."""
+    """Measure each call's median forward and backward seconds. Calls that are alike are timed once."""
     keys = [repr((call.target, tree_map(_form, (call.args, call.kwargs)))) for call in calls]
     seconds = {}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():

@@ -49,13 +49,13 @@ class DeviceInterpreter(fx.Interpreter):
         return tree_map_only(torch.device, lambda _: self.device, arguments)  # type: ignore[no-any-return]
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """The body of a `no_grad` or `autocast` block is a graph of its own."""
+        """Run the body of a `no_grad` or `autocast` block, which is a graph of its own, on the same device."""
         found = super().get_attr(target, args, kwargs)
         return DeviceInterpreter(found, self.device).run if isinstance(found, fx.GraphModule) else found
 
 
 class MetaPass(DeviceInterpreter):
-    """Every value stays in `env`, so no storage's address is used twice."""
+    """Runs a traced model on meta tensors. Every value stays in `env`, so no storage's address is reused."""
 
     def __init__(self, traced: Traced) -> None:
         super().__init__(traced.program.graph_module, META)

@@ -81,7 +81,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _kept_bytes(calls: list[Call], state: Iterable[Tensor], outputs: list[Tensor]) -> list[int]:
-    """The memory that each operator is the first to keep. Views share theirs, and the loss keeps the output."""
+    """Count the bytes that each operator is the first to keep. Views share theirs; the loss keeps the output."""
     seen, kept = set(map(_storage, state)), []
     for call in calls:
         saved = call.saved + outputs if call is calls[-1] else call.saved

@@ -48,7 +48,7 @@ class Traced:
 
     @cached_property
     def signature(self) -> str:
-        """Tells architectures apart by the operators that have parameters. Shapes and modes do not change it."""
+        """A digest of the operators that have parameters, which tells architectures apart but not shapes or modes."""
         parameters = self.program.graph_signature.inputs_to_parameters
         modules = [
             each.module
@@ -58,7 +58,7 @@ class Traced:
         return hashlib.sha256("\n".join(dict.fromkeys(modules)).encode()).hexdigest()[:16]
 
     def find(self, name: str) -> int | None:
-        """The place of an operator. For an incidental one that this trace lacks, the place where it would be."""
+        """Return an operator's index. For an incidental one that this trace lacks, return where it would be."""
         places = {each.name: place for place, each in enumerate(self.operators)}
         before = name.rpartition("+")[0]
         return places.get(name, places[before] + 1 if before in places else None)
@@ -85,7 +85,7 @@ def trace(model: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Traced:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A failed export prints its traceback and its graph. Noting each operator's stack doubles the time."""
+    """Silence what a failed export prints, and skip the operators' stack traces, which double the time."""
     from torch.fx import config
 
     level, stacks = logging.root.manager.disable, getattr(config, _NO_STACKS, False)

@@ -16,7 +16,7 @@ from gradwire.layout import Layout
 
 @dataclass(frozen=True)
 class Optimizer(Plugin, ABC):
-    """Chosen by name: `sgd`, another plugin, or any optimizer of `torch.optim`."""
+    """A rule for stepping along a gradient. It is `sgd`, another plugin, or any optimizer of `torch.optim`."""
 
     kinds: ClassVar[tuple[str, ...]] = ("optimizer",)
 
@@ -40,7 +40,7 @@ class Optimizer(Plugin, ABC):
         return cast(Self, TorchOptimizer(registry.match(name, _torch_optimizers()) or name, arguments))
 
     def given(self, **options: Any) -> Self:
-        """With those of `options` that are set: how an algorithm passes on its `momentum` and the like."""
+        """Return the optimizer with those of `options` that are set, such as an algorithm's `momentum`."""
         table = self.table()
         for key, value in options.items():
             if value and table.get(key) not in (None, 0, value):
@@ -139,7 +139,7 @@ class TorchOptimizer(Optimizer):
 
 
 def torch_class(name: str) -> type | None:
-    """The `torch.optim.Optimizer` that a name stands for, or None if it stands for a plugin."""
+    """Find the `torch.optim.Optimizer` that a name stands for, or None if it stands for a plugin."""
     if registry.is_reference(name):
         found = registry.load(name)
         return found if isinstance(found, type) and issubclass(found, torch.optim.Optimizer) else None

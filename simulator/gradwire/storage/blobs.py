@@ -13,7 +13,7 @@ _LEAVES = (torch.Tensor, bool, int, float, str, bytes, type(None))
 
 
 def dump(value: Any, name: str) -> bytes:
-    """The bytes of a value. What could not be loaded again is refused now, by `name`."""
+    """Serialise a value. One that could not be loaded again is refused now, by `name`."""
     measure(value, name)
     stream = io.BytesIO()
     torch.save(value, stream)

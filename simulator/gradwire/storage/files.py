@@ -12,7 +12,7 @@ FORMAT_VERSION = 1  # of everything in a run's folder, and of the DDP hook's sta
 
 
 class OtherFormat(StorageError):
-    """What is stored is sound, but not for this release to read. Nothing may go round it or overwrite it."""
+    """A file is sound but in another release's format, so it must not be skipped or overwritten."""
 
 
 @contextmanager
@@ -33,14 +33,14 @@ def creating(path: Path) -> Iterator[None]:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Give a file this content."""
+    """Replace a file's content atomically."""
     with replacing(path) as file:
         file.write(data)
 
 
 @contextmanager
 def replacing(path: Path, buffering: int = -1) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which is synced and renamed to it at the end."""
+    """Yield a new file beside `path`, which is synced and renamed to `path` when the block ends."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:

@@ -16,7 +16,7 @@ from gradwire.storage.table import BLOCK_ROWS, Columns
 def write(
     path: Path, attributes: Mapping[str, Any], tables: Mapping[str, tuple[int, Iterable[Columns]]]
 ) -> None:
-    """Each table is its number of rows, and blocks of them. The file is renamed into place once it is whole."""
+    """Write the file atomically. Each table is given as its number of rows and blocks of them."""
     with files.replacing(path, buffering=0) as target:
         unfailing = _UnfailingFile(target)
         with h5py.File(unfailing, "w", track_order=True, rdcc_nbytes=0) as file:
@@ -84,7 +84,7 @@ class _UnfailingFile:
 
 
 def read(path: Path, tables: Collection[str] | None) -> tuple[dict[str, Any], dict[str, Columns]]:
-    """The attributes, and some or all of the tables."""
+    """Read the attributes, and the named tables or all of them."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             attributes = {key: v.item() if isinstance(v, np.generic) else v for key, v in file.attrs.items()}

@@ -14,13 +14,13 @@ Record = dict[str, Any]
 
 
 def encode(record: Record) -> bytes:
-    """A record's line."""
+    """Encode a record as a line of the journal."""
     text = json.dumps(record, separators=(",", ":")).encode()
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
 def read(file: IO[bytes], offset: int = 0) -> Iterator[tuple[Record, int]]:
-    """Each record from `offset` on, with the offset of its end, up to the first that is damaged."""
+    """Yield each record from `offset` on, with the offset of its end, up to the first that is damaged."""
     file.seek(offset)
     for line in file:
         text = line[9:-1]
@@ -59,5 +59,5 @@ class Journal:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        """Let go of the file."""
+        """Close the file."""
         self._file.close()

@@ -1,4 +1,4 @@
-"""One writer to a run's folder."""
+"""The lock that allows one writer to a run's folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 3.0  # the processes of a job that was killed may take a mom
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system lets go of the lock if the process dies."""
+    """Hold the folder's lock during the block. The system releases it if the process dies."""
     lock = FileLock(folder / ".lock")
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

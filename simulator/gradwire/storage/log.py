@@ -98,7 +98,7 @@ def has_log(folder: Path) -> bool:
 
 
 def read_log(folder: Path | str, tables: Collection[str] | None = None) -> Log:
-    """The log of a run, finished or still going, with the rows that only its journal has yet.
+    """Read the log of a run, finished or still going, including rows that are only in its journal so far.
 
     `tables` names the ones to read; by default all are.
     """

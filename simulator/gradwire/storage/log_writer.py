@@ -35,7 +35,7 @@ class _SpilledContents(Contents[SpillingTable]):
 
 
 class LogWriter:
-    """Goes on from what the folder holds. The caller must hold the folder's lock."""
+    """Appends to a folder's log, or starts one. The caller must hold the folder's lock."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = print) -> None:
         with files.writing(folder):
@@ -61,7 +61,7 @@ class LogWriter:
         return self._contents.attributes
 
     def lengths(self) -> dict[str, int]:
-        """The rows in each table."""
+        """Count the rows in each table."""
         return {name: len(table) for name, table in self._contents.tables.items()}
 
     def begin(self, lengths: Mapping[str, int], **attributes: Any) -> None:
@@ -102,7 +102,7 @@ class LogWriter:
         self._due = start + max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - start) / _SHARE_OF_TIME)
 
     def close(self) -> None:
-        """Let go of the journal."""
+        """Close the journal and the scratch file."""
         self._journal.close()
         self._scratch.close()
 
@@ -122,7 +122,7 @@ class LogWriter:
 
 
 def mark_failed(folder: Path, attempt: str, message: str) -> None:
-    """For a run whose writer has died. If it has been started again since, it is left alone."""
+    """Mark a run whose writer has died as failed, unless it has been started again since."""
     with suppress(StorageError):
         if has_log(folder):
             with locked(folder), closing(LogWriter(folder)) as log:

@@ -53,13 +53,13 @@ class Table:
         self._rows += count
 
     def cut(self, rows: int) -> None:
-        """Keep the first rows alone."""
+        """Drop all but the first `rows` rows."""
         self._rows = min(rows, self._rows)
         for column in self._columns.values():
             del column[rows:]
 
     def columns(self) -> Columns:
-        """A copy, as arrays."""
+        """Return a copy of the columns, as arrays."""
         return {
             name: np.array(c, object if isinstance(c, list) else c.typecode)
             for name, c in self._columns.items()
@@ -91,7 +91,7 @@ class SpillingTable:
         self._last.append(rows)
 
     def cut(self, rows: int) -> None:
-        """Keep the first rows alone."""
+        """Drop all but the first `rows` rows."""
         if (block := max(rows - 1, 0) // BLOCK_ROWS) < len(self._offsets):
             self._last = Table(self._read(self._offsets[block], self._last.columns()))
             del self._offsets[block:]
@@ -118,7 +118,7 @@ class SpillingTable:
         yield last
 
     def _read(self, offset: int, like: Columns) -> Columns:
-        """A block, with the columns that have been added since, and those that have become floats as floats."""
+        """Read a block back, and give it the columns and the types that `like` has now."""
         self._scratch.seek(offset)
         block = pickle.load(self._scratch)  # safe: the file has no name, and only this process writes to it
         for name in like.keys() - block.keys():

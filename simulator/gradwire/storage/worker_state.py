@@ -42,7 +42,7 @@ class WorkerState:
         self._touched.add(key)
 
     def settle(self) -> None:
-        """Come back within the budget. Call it only while no worker is running."""
+        """Move values to disk until the rest are within the budget. Call it only while no worker is running."""
         while self._touched:
             key = self._touched.pop()
             size = blobs.measure(self._held[key], _describe(key))

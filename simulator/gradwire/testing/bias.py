@@ -12,7 +12,7 @@ _ALONG, _ANYWHERE = 7, 12
 
 
 def bias(draws: Tensor, truth: Tensor) -> float:
-    """The length of the mean error of the rows of `draws`, over that of `truth`. 0 if noise explains it."""
+    """Return the norm of the mean error of the rows of `draws`, over that of `truth`. It is 0 if noise explains it."""
     errors = (draws.double() - truth) / truth.norm()
     pairs = len(errors) * (len(errors) - 1)
 

@@ -62,7 +62,7 @@ class Report:
 
 
 def explain(error: Exception) -> str:
-    """A fault's own words. For an exception, also the frames of its traceback that are not the engine's."""
+    """Word an error for the report. Any but a `Fault` comes with the frames that are not the engine's."""
     if isinstance(error, Fault):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)

@@ -58,14 +58,14 @@ class VectorChecks:
         return True
 
     def result(self) -> None:
-        """An ordinary round gives a finite vector. Its bytes and error are the report's figures."""
+        """Check that an ordinary round gives a finite vector, and note its bytes and error in the report."""
         updates, rig = gradients(self._workers, LARGE), Rig()
         result, truth = self._round(updates, LARGE, rig), self._mean(updates)
         self._report.figures["bits_per_entry"] = 8 * rig.bytes_up / (self._workers * LARGE.size)
         self._report.figures["error"] = float((result - truth).norm() / truth.norm())
 
     def input(self) -> None:
-        """The updates are left as they are."""
+        """Check that the updates are left as they are."""
         rig, plugin = Rig(), self._make()
         for round in range(2):
             given = gradients(self._workers, SMALL, round)
@@ -74,7 +74,7 @@ class VectorChecks:
                 raise Fault("it changes its input, which is the worker's own gradient. Work on a copy.")
 
     def calls(self) -> None:
-        """Each update is asked for once and echoed once, and no memory is shared with the caller."""
+        """Check that each update is asked for once and echoed once, and no memory is shared with the caller."""
         rounds = [gradients(self._workers, SMALL, round) for round in range(3)]
         rig, plugin = Rig(), self._make()
         found = torch.stack([self._careless_round(updates, rig, plugin) for updates in rounds])
@@ -91,7 +91,7 @@ class VectorChecks:
             )
 
     def decoding(self) -> None:
-        """A payload alone decides what it decodes to, and the aggregate is the mean of that."""
+        """Check that a payload alone decides what it decodes to, and that the aggregate is the mean of that."""
         plugin, sent = self._make(), list[Tensor]()
         assert isinstance(plugin, Compressor)
         x, y = gradients(2, SMALL)
@@ -114,7 +114,7 @@ class VectorChecks:
             raise Fault(f"its aggregate is not the weighted mean of what the payloads decode to. {why}")
 
     def bias(self) -> None:
-        """If it claims to be unbiased, it is."""
+        """Check that a plugin which claims to be unbiased is so."""
         if not self._plugin.unbiased:
             raise Skip("it does not claim to be unbiased.")
         if found := self._measure_bias() or self._bias(gradients(self._workers, SMALL), SMALL):
@@ -124,7 +124,7 @@ class VectorChecks:
             )
 
     def zeros(self) -> None:
-        """Zeros give a finite result, on all workers, on one or in one layer, and spoil no state."""
+        """Check that zeros on all workers, on one or in one layer give a finite result and spoil no state."""
         rig, plugin, ordinary = Rig(), self._make(), gradients(self._workers, SMALL)
         without_conv = [x.index_fill(0, torch.arange(SMALL.sizes[0]), 0) for x in ordinary]
         for case, updates in {
@@ -136,7 +136,7 @@ class VectorChecks:
             self._round(updates, SMALL, rig, plugin, f"on {case} ", " Is a norm of zero divided by?")
 
     def extreme(self, scale: float, least: float, most: float) -> None:
-        """Magnitudes from `least` to `most` times `scale` are carried as ordinary ones are."""
+        """Check that magnitudes from `least` to `most` times `scale` are carried as ordinary ones are."""
         shapes = [
             x.sign() * (least + (most - least) * x.abs().frac()) for x in gradients(self._workers, SMALL)
         ]
@@ -150,7 +150,7 @@ class VectorChecks:
             raise Fault(f"{case}it is biased.{advice}")
 
     def one_element(self) -> None:
-        """A model of one number, as a vector and as a matrix."""
+        """Check that a model of one number works, as a vector and as a matrix."""
         updates = [torch.tensor([-0.7 - worker / 8]) for worker in range(self._workers)]
         for shape in ((1,), (1, 1)):
             rig, plugin = Rig(), self._make()

@@ -50,7 +50,7 @@ def _count(module: nn.Module, inputs: list[Tensor]) -> tuple[int, dict[str, int]
 
 
 def _flops(func: Any, args: Any, result: Any) -> int:
-    """Matrix products and convolutions, as torch.utils.flop_counter has them. That module is slow to import."""
+    """Count the FLOPs of products and convolutions as torch.utils.flop_counter does, which is slow to import."""
     name = func.overloadpacket.__name__
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         return int(2 * result.numel() * args["add" in name].shape[-1])

@@ -12,7 +12,7 @@ from gradwire.timing.workers_file import WorkersFile
 
 
 class Population:
-    """Every method takes an array of worker ids, and gives an array of that shape."""
+    """The workers' speeds and links. Each method maps an array of worker ids to arrays of that shape."""
 
     def __init__(
         self, network: Network, compute: Compute, workers: int, seed: int, table: WorkersFile | None = None
@@ -26,7 +26,7 @@ class Population:
             raise error.at("compute.workers_file") from None
 
     def slowness(self, rounds: Ints, workers: Ints) -> Floats:
-        """The factor on each worker's computing time. `rounds` has the number of each row."""
+        """Return the factor on each worker's computing time. `rounds` has the round number of each row."""
         compute = self._compute
         slowness = 1 / (
             self._listed("speed", workers, 1.0) * self._factor("speed", workers, compute.speed_spread)
@@ -37,7 +37,7 @@ class Population:
         return slowness
 
     def links(self, workers: Ints) -> tuple[Floats, Floats]:
-        """Bytes per second from each worker, and to it."""
+        """Return the bytes per second from each worker, and to it."""
         network = self._network
         factor = self._factor("bandwidth", workers, network.bandwidth_spread)
         return (
@@ -46,7 +46,7 @@ class Population:
         )
 
     def uniform(self, purpose: str, *keys: Ints) -> Floats:
-        """Numbers between 0 and 1, by SplitMix64's mixing function."""
+        """Hash the seed, the purpose and the keys to numbers between 0 and 1, by SplitMix64's mixing function."""
         digest = hashlib.shake_128(f"{self._seed} {purpose}".encode()).digest(8)
         x = np.frombuffer(digest, "<u8")
         for key in keys:

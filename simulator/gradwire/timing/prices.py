@@ -13,7 +13,7 @@ BROADCASTS = ("broadcast", "model", "downlink")
 
 @dataclass(frozen=True)
 class Price:
-    """For each round: seconds that do not depend on the payloads, seconds that grow with them, and bytes."""
+    """A collective's cost in each round: seconds of latency, seconds of transfer, and bytes on the links."""
 
     latency: Floats | float = 0.0
     transfer: Floats | float = 0.0
@@ -31,7 +31,7 @@ class Price:
 
 
 def price(network: Network, leg: Leg, handed: bool, uplinks: Floats, downlinks: Floats) -> Price:
-    """The price of a collective. Unless the result is `handed` to the workers, it goes to a server."""
+    """Price a collective on the network's topology. Its result is `handed` to the workers, or goes to a server."""
     if leg.kind == "compute" or (leg.kind in BROADCASTS and not handed):
         return Price()
     if network.topology == "star":
@@ -48,7 +48,7 @@ def price(network: Network, leg: Leg, handed: bool, uplinks: Floats, downlinks: 
 
 
 def decoded_share(network: Network, leg: Leg) -> float:
-    """How much of the decoding and adding one machine does. The workers share an all-reduce's additions."""
+    """Return the share of the decoding and adding that one machine does. Workers share an all-reduce's."""
     count: int = leg.workers.shape[1]
     if leg.kind != "all_reduce" or network.topology == "star":
         return 1.0
@@ -85,7 +85,7 @@ def _ring(
 
 
 def _tree(kind: str, handed: bool, n: _Sizes, count: int, latency: float, link: Floats) -> Price:
-    """Binomial trees, with a worker or the server at the root."""
+    """Price a collective on binomial trees, with a worker or the server at the root."""
     edges = count - 1 if handed and kind not in BROADCASTS else count
     depth = _depth(edges + 1)
     if not depth:
@@ -108,7 +108,7 @@ def _spokes(network: Network, sizes: Floats, links: Floats) -> Price:
 
 
 def _two_level(network: Network, leg: Leg, handed: bool, links: Floats) -> Price:
-    """A ring within each node and a ring between the nodes, each of which has one link."""
+    """Price a collective on a ring within each node and a ring between the nodes, which have one link each."""
     rounds, count = leg.workers.shape
     node = leg.workers // network.workers_per_node
     place = (np.diff(node, axis=1, prepend=node[:, :1]) != 0).cumsum(1)
@@ -147,7 +147,7 @@ def _two_level(network: Network, leg: Leg, handed: bool, links: Floats) -> Price
 
 
 def _mean_hops(count: int) -> float:
-    """From the nodes 1 to `count` of a binomial tree to its root: a hop for each bit that is set."""
+    """Return the mean hops to a binomial tree's root from its nodes 1 to `count`: one for each set bit."""
     nodes, bits = count + 1, [1 << n for n in range(count.bit_length())]
     return sum(nodes // (2 * bit) * bit + max(nodes % (2 * bit) - bit, 0) for bit in bits) / count
 

@@ -22,20 +22,20 @@ class ModelProfile:
 
     @property
     def training_flops(self) -> int:
-        """Of an example's forward and backward pass."""
+        """The FLOPs of one example's forward and backward pass."""
         backward = 2 * self.forward_flops if self.backward_flops is None else self.backward_flops
         return self.forward_flops + backward
 
     def at(self, round: int) -> "ModelProfile":
-        """The profile that holds in a round."""
+        """Return the profile that holds in a round."""
         return self.frozen if self.frozen and round <= self.frozen_rounds else self
 
     def dense_bytes(self, rounds: NDArray[Any]) -> NDArray[np.int64]:
-        """The size of one uncompressed update in each of these rounds."""
+        """Return the size of one uncompressed update in each of these rounds."""
         return 4 * np.where(rounds <= self.frozen_rounds, sum(self.at(1).sizes), sum(self.sizes))
 
     def table(self) -> dict[str, Any]:
-        """As plain values, for JSON."""
+        """Return the profile as plain values, for JSON."""
         lists = {key: list(getattr(self, key)) for key in ("names", "sizes", "ready")}
         table: dict[str, Any] = {**lists, "forward_flops": self.forward_flops}
         if self.backward_flops is not None:
@@ -46,7 +46,7 @@ class ModelProfile:
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
-        """The profile whose `table` this is."""
+        """Rebuild a profile from what `table` returned."""
         return cls(
             tuple(table["names"]),
             tuple(table["sizes"]),
@@ -58,7 +58,7 @@ class ModelProfile:
         )
 
     def buckets(self, bucket_bytes: float) -> list[tuple[float, float]]:
-        """When each bucket is ready, and its share of the entries. A bucket closes once it is full."""
+        """Fill buckets with gradients as DDP does, and return when each is ready and its share of the entries."""
         buckets, held, total = [], 0, sum(self.sizes)
         for ready, size in sorted(zip(self.ready[::-1], self.sizes[::-1], strict=True), key=lambda t: t[0]):
             held += size

@@ -30,7 +30,7 @@ class Leg:
 
     @classmethod
     def of(cls, collective: Collective) -> Self:
-        """One round's collective, with its times cut to nanoseconds as they are in the log."""
+        """Convert one round's collective, with its times cut to nanoseconds as they are in the log."""
         workers = sorted(collective.messages)
         messages = [collective.messages[worker] for worker in workers]
         counts = (
@@ -76,7 +76,7 @@ class Rounds:
 
     @classmethod
     def of(cls, round: Round) -> Self:
-        """A single round."""
+        """Convert a single round's record."""
         legs = [Leg.of(collective) for collective in round.collectives if collective.messages]
         decided = np.nan if round.decided_seconds is None else round.decided_seconds
         times = np.array([[round.aggregate_seconds], [round.update_seconds], [decided]], dtype=np.float64)

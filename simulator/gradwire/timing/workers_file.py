@@ -39,14 +39,14 @@ _Row = tuple[int, list[str]]  # the line's number, and its cells
 
 @dataclass(frozen=True)
 class WorkersFile:
-    """Columns `speed`, `uplink` and `downlink`, with NaN where the file is silent."""
+    """The workers' `speed`, `uplink` and `downlink`, with NaN where the file gives no value."""
 
     ids: Ints | None  # ascending. Without ids, the rows are dealt to the workers in turn.
     columns: dict[str, Floats]
 
     @classmethod
     def read(cls, path: Path, workers: int) -> Self:
-        """The file, for a population of `workers`."""
+        """Read and check the file, for a population of `workers`."""
         text = unicodedata.normalize("NFKC", read_text(path))
         try:
             values = _values(text)
@@ -72,16 +72,16 @@ class WorkersFile:
 
     @classmethod
     def from_log(cls, table: dict[str, Any]) -> Self:
-        """From what `for_log` gave."""
+        """Rebuild the table from what `for_log` returned."""
         return cls(table.get("worker"), {name: values for name, values in table.items() if name != "worker"})
 
     def for_log(self) -> dict[str, list[Any]]:
-        """As the log's table `workers`."""
+        """Return the rows of the log's table `workers`."""
         ids = {} if self.ids is None else {"worker": self.ids.tolist()}
         return ids | {name: values.tolist() for name, values in self.columns.items()}
 
     def look_up(self, column: str, workers: Ints) -> Floats:
-        """The workers' entries in a column."""
+        """Return these workers' entries in a column."""
         values = self.columns[column]
         if self.ids is None:
             return values[workers % len(values)]
@@ -122,7 +122,7 @@ def _values(text: str) -> dict[str, Floats]:
 
 
 def _split(text: str) -> tuple[str, _Row, list[_Row]]:
-    """The delimiter, the header and the rows below it. The header is the line that names the most columns."""
+    """Find the delimiter, the header and the rows below it. The header is the line that names most columns."""
     best, found = 0, None
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

@@ -9,7 +9,8 @@ from pytest import approx
 
 from gradwire import ConfigError, StorageError
 from gradwire.storage.lock import locked
-from gradwire_experiments.report import comparison, curves, results
+from gradwire_experiments.report import comparison, curves
+from gradwire_experiments.report.runs import read_runs
 from gradwire_experiments.results import manifest
 from report_logs import command, report, write
 
@@ -50,8 +51,8 @@ def test_a_row_has_the_mean_and_spread_the_traffic_and_the_way_to_the_target(tmp
     assert re.search(r"dense +3 of 3 +4 +192 kB +2 s", text) and re.search(r"0.01\) +0 of 3 +never", text)
     assert report(tmp_path)[0]["dense"]["target"] == 0.76  # 95% of the best
 
-    compared = comparison.compare(results.read([tmp_path]))
-    line = curves.curve(compared, compared.methods[0], "tested", "top1_accuracy")
+    compared = comparison.compare(read_runs([tmp_path]))
+    line = curves.curve(compared, compared.methods[0], "evaluations", "top1_accuracy")
     assert list(line.mean) == approx([1.9 / 3, 2.3 / 3, 0.8])
     assert (list(line.low), list(line.high)) == ([0.5, 0.6, 0.7], [0.9, 0.9, 0.9])
     assert [list(line.x[key]) for key in ("bytes", "seconds")] == [[32_000, 64_000, 96_000], [1, 2, 3]]
@@ -95,7 +96,7 @@ def test_diverged_runs_are_shown_and_count_as_missing_the_target(tmp_path):
 
 
 def test_runs_that_have_not_finished_are_named_for_what_they_are_and_are_in_no_mean(tmp_path):
-    config = results.read([write(tmp_path, [0.5, 0.8])])[0].config
+    config = read_runs([write(tmp_path, [0.5, 0.8])])[0].config
     for seed, status in enumerate(["running", "running", "interrupted", "failed"], 1):
         write(tmp_path, [0.99], seed=seed, status=status)
     manifest.write(tmp_path, {"later": config | {"seed": 5}})

@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 
 from gradwire import read_log
 from gradwire_experiments import run_sweep
-from gradwire_experiments.report import escaping, partition_plot, plots, results
+from gradwire_experiments.report import escaping, partition_plot, plots
+from gradwire_experiments.report.runs import AS_LOGGED, read_runs
 from report_logs import command, write
 
 # Each is harmless, and would be acted on by one of the formats.
@@ -97,9 +98,9 @@ def test_the_figures_are_pdf_and_png_with_fonts_that_publishers_take(made):
 
 
 def test_the_figures_of_time_and_labels_show_what_the_log_has(made):
-    [run] = results.read([made[0] / "lr=0.1,seed=0"])
+    [run] = read_runs([made[0] / "lr=0.1,seed=0"])
     logged = read_log(run.folder).tables["train"]["modelled_seconds"]
-    assert sum(plots.time_split([run], results.AS_LOGGED).values()) == pytest.approx(logged.mean())
+    assert sum(plots.time_split([run], AS_LOGGED).values()) == pytest.approx(logged.mean())
     assert np.array_equal(
         partition_plot.label_counts(run).sum(1), [12, 12, 12, 12]
     )  # 64 less 16, among 4 workers

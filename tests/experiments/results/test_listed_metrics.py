@@ -12,7 +12,8 @@ from gradwire import ConfigError, read_log
 from gradwire.storage.log_writer import LogWriter
 from gradwire.task.metrics import USUAL_METRICS, Metric
 from gradwire_experiments import run
-from gradwire_experiments.report import comparison, results
+from gradwire_experiments.report import comparison
+from gradwire_experiments.report.runs import read_runs
 from gradwire_experiments.results import summary
 from gradwire_experiments.results.metric import metrics_of
 from report_logs import command, report, write
@@ -60,13 +61,13 @@ def test_a_listed_metric_keeps_its_direction_on_the_validation_set(tmp_path):
 
 def test_the_last_listed_metric_is_the_loss_that_shows_divergence(tmp_path):
     language_run(tmp_path, [20.0], more={"nll": [math.inf]})
-    assert [run.status for run in results.read([tmp_path])] == ["diverged"]
+    assert [run.status for run in read_runs([tmp_path])] == ["diverged"]
 
 
 def test_one_runs_loss_does_not_outrank_anothers_headline(tmp_path):
     write(tmp_path, [0.5], more={"nll": [1.0]}, metrics=LISTED[-1:])
     language_run(tmp_path, [20.0], seed=1)
-    assert comparison.compare(results.read([tmp_path])).metric.name == "ppl"
+    assert comparison.compare(read_runs([tmp_path])).metric.name == "ppl"
 
 
 def test_a_row_is_written_as_its_headline_and_its_loss():

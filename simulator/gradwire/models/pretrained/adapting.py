@@ -73,7 +73,7 @@ def adapt(
 
 
 def _split(state: State, head: str | None) -> tuple[State, State]:
-    """The backbone's tensors, and the head's."""
+    """Separate the backbone's tensors from the head's."""
     inside = {name: tensor for name, tensor in state.items() if head and name.startswith(f"{head}.")}
     return {name: tensor for name, tensor in state.items() if name not in inside}, inside
 
@@ -87,7 +87,7 @@ def _narrow(module: nn.Module, state: State, head: str) -> None:
 
 
 def _narrow_hidden(module: nn.Module, state: State, head: str) -> None:
-    """A slim network's MLP head is slim too. One for another number of classes is not kept, so it stays new."""
+    """Narrow an MLP head to a slim network's, unless that has another number of classes."""
     classifier, own = _split(state, head)[1], _split(module.state_dict(), head)[1]
     last_bias = next(reversed(own))
     if classifier.keys() == own.keys() and classifier[last_bias].shape == own[last_bias].shape:
@@ -95,7 +95,7 @@ def _narrow_hidden(module: nn.Module, state: State, head: str) -> None:
 
 
 def _try_slim(module: nn.Module, input_shape: tuple[int, ...], what: str) -> None:
-    """Its layers have taken the file's shapes, so only a forward pass shows whether they suit these inputs."""
+    """Check by a forward pass that layers which have taken a file's shapes suit these inputs."""
     try:
         with evaluating(module):
             module(torch.zeros(2, *input_shape))
@@ -132,7 +132,7 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
 
 
 def _check_not_personal(module: nn.Module, source: str, loaded: Collection[str]) -> None:
-    """A run's `model.pt` has only the initial values of the tensors that stayed on its workers."""
+    """Refuse a run's `model.pt` if it holds only initial values for tensors that stayed on its workers."""
     personal: set[str] = set()
     for pattern in weights.earlier_config(source).get("personal", ()):
         with suppress(ConfigError):  # a layer of a head that has been replaced
@@ -164,7 +164,7 @@ def _misfits(state: State, own: State) -> list[str]:
 
 
 def _resampled(positions: Tensor, count: int) -> Tensor:
-    """Position embeddings for another size of image (Dosovitskiy et al., 2021). The first is the class token's."""
+    """Resize position embeddings to another image size (Dosovitskiy et al., 2021), but for the class token's."""
     if positions.dim() != 3 or positions.shape[1] == count:
         return positions
     old, new = math.isqrt(positions.shape[1] - 1), math.isqrt(count - 1)

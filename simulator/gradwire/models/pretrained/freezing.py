@@ -18,7 +18,7 @@ class Frozen(NamedTuple):
 
 
 def freeze(module: nn.Module, head: str) -> None:
-    """Outside `head` there are then no gradients and no dropout, and BatchNorm's statistics stand still."""
+    """Turn off gradients, dropout and the updates of BatchNorm's statistics everywhere outside `head`."""
 
     def outside(name: str) -> bool:
         return not f"{name}.".startswith(f"{head}.")

@@ -43,7 +43,7 @@ class Head(Options):
         return {k: value for k, value in super().table().items() if self.name == "mlp" or k not in _MLP_KEYS}
 
     def create(self, old: nn.Module, synchronised: bool = False) -> nn.Module:
-        """With the inputs and outputs of `old`, and weights from torch's global stream."""
+        """Build the head with the inputs and outputs of `old`, and weights from torch's global stream."""
         if self.name == "linear" or not self.hidden:
             return linear_like(old)
         if not isinstance(old, nn.Linear):

@@ -45,7 +45,7 @@ _UNUSED = ("aux1.", "aux2.", "AuxLogits.", "pooler.")  # side outputs, which the
 
 
 def translated(state: State, own: Collection[str]) -> State:
-    """`state`, as far as possible by the names in `own`."""
+    """Rename the tensors of `state` to the names in `own`, as far as that is possible."""
     for _ in _PREFIXES:
         for prefix in _PREFIXES:
             if all(name.startswith(prefix) for name in state) and not any(name in own for name in state):

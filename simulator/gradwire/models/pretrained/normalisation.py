@@ -19,7 +19,7 @@ _DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm's, and trans
 
 
 def normalised(data: Data, choice: Choice | None, source: str | None, torchvision_name: str | None) -> Data:
-    """`data` normalised as `choice` says, or else as the weights in `source` were trained, if that is known."""
+    """Normalise `data` as `choice` says, or else as the weights in `source` were trained, if that is known."""
     if choice == "data" or not (choice or (source and data.train.normalisation)):
         return data
     if data.train.normalisation is None:
@@ -33,7 +33,7 @@ def normalised(data: Data, choice: Choice | None, source: str | None, torchvisio
 
 
 def trained_with(source: str, torchvision_name: str | None) -> Normalisation | None:
-    """From an earlier run's log, or from the description that is published beside the weights."""
+    """Read the weights' normalisation from an earlier run's log, or from the description beside them."""
     if source.startswith("torchvision") and torchvision_name is None:
         return IMAGENET  # such weights are refused when they are loaded
     if source.startswith("torchvision"):

@@ -31,7 +31,7 @@ _INSTALL = "Install it with: pip install 'gradwire[hub]'"
 
 
 def resolve(text: str) -> str:
-    """The one spelling of a source: `random`, `torchvision[:NAME]`, `hf:OWNER/NAME` or an absolute path."""
+    """Respell a source as `random`, `torchvision[:NAME]`, `hf:OWNER/NAME` or an absolute path."""
     kind, colon, rest = text.strip().partition(":")
     if not kind:
         raise ConfigError(
@@ -69,19 +69,19 @@ def earlier_config(source: str) -> dict[str, Any]:
 
 
 def earlier_model(source: str) -> dict[str, Any]:
-    """That config's `[model]` table."""
+    """Return the `[model]` table of the run that this source is from."""
     return dict(earlier_config(source).get("model", {}))
 
 
 def architecture(source: str) -> str:
-    """What a repository's name suggests that its model is called: `timm/resnet18.a1_in1k` is a `resnet18`."""
+    """Guess the model from a repository's name: `timm/resnet18.a1_in1k` is a `resnet18`."""
     name = re.split(r"[/.@]", source.partition("/")[2].lower())[0]
     name = re.sub(r"^vit-([blh])[a-z]+-patch(\d+).*", r"vit_\1_\2", name)
     return f"torchvision/{name.replace('resnet-', 'resnet')}"
 
 
 def lineage(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """This source with its run's `[model]` table, then the source that that run started from, and so on."""
+    """Yield this source with its run's `[model]` table, then the source that that run started from, and so on."""
     seen = {""}
     while source not in seen:
         seen.add(source)
@@ -91,7 +91,7 @@ def lineage(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def digest(source: str) -> str | None:
-    """Of the file that a source on this machine stands for."""
+    """Return a digest of the file that a local source stands for, or None if there is no such file."""
     with suppress(OSError, ConfigError):
         if os.path.isabs(source):
             with find_file(source).open("rb") as file:
@@ -107,7 +107,7 @@ def read(source: str, torchvision_name: str | None) -> State:
 
 
 def find_file(source: str) -> Path:
-    """The file itself, or the one that a folder holds."""
+    """Find the weights file: the source itself, or the one in that folder."""
     path = Path(source)
     if os.path.isfile(path):
         return path
@@ -154,7 +154,7 @@ def _download(url: str) -> Path:
 
 
 def from_hub(place: str) -> Path:
-    """The weights in a Hugging Face repository."""
+    """Fetch the weights file of a Hugging Face repository."""
     problem = f"it has neither {' nor '.join(_HUB_FILES)}"
     for name in _HUB_FILES:
         try:

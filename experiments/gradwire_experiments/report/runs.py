@@ -23,19 +23,19 @@ _SLOW_START_SECONDS, _SLOW_START_SHARE = 0.05, 0.05  # by which a first round ma
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimingOptions:
     """How a report times the runs, where that is not as they logged it."""
 
     warmup: int = 0  # the first rounds, which are timed as the mean of the others
     keys: Mapping[str, Any] = field(default_factory=dict)  # of `network` and `compute`, with other values
 
 
-AS_LOGGED = Timing()
+AS_LOGGED = TimingOptions()
 
 
 @dataclass
 class Run:
-    """`tested` and `trained` have the columns `round` and `COSTS`, summed up to each row's round."""
+    """One run in a report. `evaluations` and `training_losses` have `round`, and the `COSTS` up to that round."""
 
     folder: Path
     name: str
@@ -50,30 +50,32 @@ class Run:
     horizon: int | None = None  # the length of its schedule, if the first release extended it beyond that
     slow_start: bool = False  # its first round was slow enough to distort its modelled time
     totals: dict[str, float] = field(default_factory=dict)  # `round`, `COSTS` and `dense_bytes`
-    tested: Columns = field(default_factory=dict)
-    trained: Columns = field(default_factory=dict)  # with `training_loss`, the mean since the row before
+    evaluations: Columns = field(default_factory=dict)
+    training_losses: Columns = field(
+        default_factory=dict
+    )  # with `training_loss`, the mean since the row before
     generations: Columns = field(default_factory=dict)  # the log's table, if the run has an `[evolution]`
 
     @property
     def finished(self) -> bool:
-        """Only such runs are averaged."""
+        """Whether the run has finished. Only such runs are averaged."""
         return self.status == "finished"
 
     def final(self, column: str) -> float | None:
-        """A column of the last evaluation."""
-        values = self.tested.get(column, np.empty(0))
+        """Return a column's value at the last evaluation, or None if it is missing or not finite."""
+        values = self.evaluations.get(column, np.empty(0))
         return float(values[-1]) if len(values) and np.isfinite(values[-1]) else None
 
 
-def read(
-    folders: Iterable[Path | str], timing: Timing = AS_LOGGED, only: Container[Path] | None = None
+def read_runs(
+    folders: Iterable[Path | str], timing: TimingOptions = AS_LOGGED, only: Container[Path] | None = None
 ) -> list[Run]:
-    """The runs in and below these folders, or `only` some of them."""
+    """Read the runs in and below these folders, or `only` some of them."""
     tables = ["train", "eval", "generations"]
     if timing.keys:
         tables += ["collectives", "messages", "workers"]
     chosen = (found for found in find(folders, tables) if only is None or found.folder in only)
-    return complete([reduced(found, timing) for found in chosen])
+    return complete_configs([condensed(found, timing) for found in chosen])
 
 
 def _smoothed(rounds: Any, losses: Any) -> tuple[Any, Any]:
@@ -85,7 +87,7 @@ def _smoothed(rounds: Any, losses: Any) -> tuple[Any, Any]:
     return rounds[np.append(starts[1:], len(rounds)) - 1], means
 
 
-def complete(runs: list[Run]) -> list[Run]:
+def complete_configs(runs: list[Run]) -> list[Run]:
     """Give each run's config the keys that were added after it, as far as the others know them."""
     defaults = merged(run.defaults for run in runs)
     for run in runs:
@@ -94,13 +96,13 @@ def complete(runs: list[Run]) -> list[Run]:
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:
-    """Each of the `COSTS`, summed over the rounds up to each of these."""
+    """Sum each of the `COSTS` from the first round up to each of `rounds`."""
     rows = np.searchsorted(train["round"], rounds, "right")
     return {name: np.concatenate([[0], train[name].cumsum()])[rows] for name in COSTS}
 
 
-def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
-    """A run without its row for each round, so that thousands fit in memory."""
+def condensed(found: Found, timing: TimingOptions = AS_LOGGED) -> Run:
+    """Keep a run's evaluations and totals, but no row for each round, so that thousands fit in memory."""
     run = Run(found.folder, found.name, found.status, found.message, found.config, found.defaults)
     if timing.keys and run.config:
         setup = Setup.of(run.config).changed(timing.keys)
@@ -125,10 +127,10 @@ def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     run.totals["dense_bytes"] = int(ModelProfile.from_table(log.model).dense_bytes(rounds) @ train["cohort"])
     loss = run.loss = loss_among(run.metrics, train | tested)
     if row_count(tested):
-        run.tested = tested | running_totals(train, tested["round"])
+        run.evaluations = tested | running_totals(train, tested["round"])
         if run.finished and loss and loss.name in tested and run.final(loss.name) is None:
             run.status, run.message = "diverged", "it ran to the end, but its last test loss is not finite."
     if loss and loss.name in train:
         ends, means = _smoothed(rounds, train[loss.name])
-        run.trained = {"round": ends, "training_loss": means} | running_totals(train, ends)
+        run.training_losses = {"round": ends, "training_loss": means} | running_totals(train, ends)
     return run

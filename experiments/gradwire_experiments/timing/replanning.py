@@ -25,7 +25,7 @@ class PlannedTimes:
 
     @property
     def seconds(self) -> Floats:
-        """From a worker's start to its report."""
+        """The seconds from a worker's start to its report."""
         return self.download + self.training + self.upload
 
 
@@ -52,7 +52,7 @@ class Replanner:
         self._usual_upload = self._usual_upload or 4 * sum(run.model.sizes)
 
     def plan(self, rounds: Rounds, clock: Clock) -> PlannedTimes:
-        """For the workers of the first collective, which are those that were sent the model."""
+        """Plan the times of the workers that were sent the model, who are those of the first collective."""
         workers = rounds.legs[0].workers
         known = workers % self._population
         places = np.searchsorted(self._ids, known).clip(max=len(self._ids) - 1)
@@ -73,8 +73,10 @@ class Replanner:
             workers, examples, hop + seconds(0, 0, down, 0), training, hop + seconds(0, 0, 0, up)
         )
 
-    def turnout(self, rounds: Rounds, plan: PlannedTimes, clock: Clock, cohort: int) -> tuple[Floats, Floats]:
-        """How long the server waits in each round, and the examples of the workers that it then has."""
+    def wait_and_examples(
+        self, rounds: Rounds, plan: PlannedTimes, clock: Clock, cohort: int
+    ) -> tuple[Floats, Floats]:
+        """Return how long the server waits in each round, and the examples of the workers that report in time."""
         alive = clock.population.uniform("dropout", rounds.numbers[:, None], plan.workers) >= self._dropout
         seconds = np.where(alive & (plan.seconds <= self._deadline), plan.seconds, np.inf)
         order = np.argsort(seconds, axis=1)[:, : cohort if self._over_selects else None]
@@ -87,6 +89,6 @@ class Replanner:
 
 
 def _upload(rounds: Rounds) -> Floats:
-    """The mean worker's bytes in each round."""
+    """Return the bytes that the mean worker sends up in each round."""
     nothing = np.zeros((len(rounds.numbers), 1))
     return sum((leg.bytes_up.mean(1, keepdims=True) for leg in rounds.legs), nothing)

@@ -1,4 +1,4 @@
-"""The legends, axes and ticks of a report's figures."""
+"""The parts that a report's figures share: lines in bands, legends, axes and ticks."""
 
 import textwrap
 from collections.abc import Sequence
@@ -36,19 +36,19 @@ def label_y(axes: Axes, title: str, metric: Metric) -> None:
 
 
 def legend(figure: Figure, shown: Sequence[StyledMethod]) -> None:
-    """With each method in its style."""
+    """Add a legend that shows each method in its style."""
     longest = 80 if figure.get_figwidth() > figures.COLUMN_INCHES else 44
-    texts = [fitted(curves.legend(method), longest) for method, _ in shown]
+    texts = [wrapped(curves.legend_text(method), longest) for method, _ in shown]
     figures.legend(figure, [Line2D([], [], **style) for _, style in shown], texts)
 
 
-def fitted(text: str, longest: int) -> str:
-    """On several lines, so that it does not run off the figure."""
+def wrapped(text: str, longest: int) -> str:
+    """Wrap text onto at most three lines, so that it does not run off the figure."""
     return textwrap.fill(text, longest, max_lines=3, placeholder=" …")
 
 
 def x_axis(axes: Axes, ends: Sequence[float], key: str) -> None:
-    """Logarithmic if the shortest curve would be squeezed against the axis."""
+    """Scale and tick the x axis. It is logarithmic if the shortest curve would be squeezed to the left."""
     formatter = EngFormatter("B") if key == "bytes" else FuncFormatter(lambda x, _: f"{x:,.10g}")
     if max(ends) > 8 * min(ends) > 0:
         axes.set_xscale("log")
@@ -60,7 +60,7 @@ def x_axis(axes: Axes, ends: Sequence[float], key: str) -> None:
 
 
 def y_axis(axes: Axes, sound: Sequence[curves.Curve], metric: Metric) -> None:
-    """The limits follow the runs that finished: one that blew up would flatten them."""
+    """Fit the y axis to the `sound` curves, since one that diverged would flatten the others."""
     means = np.concatenate([curve.mean for curve in sound])
     low, high = np.nanmin(means), np.nanmax(means)
     if metric.percent:
@@ -73,7 +73,7 @@ def y_axis(axes: Axes, sound: Sequence[curves.Curve], metric: Metric) -> None:
 
 
 def log_ticks(axis: Axis, most: int, formatter: Any = "{x:g}") -> None:
-    """As many round values as fit."""
+    """Put as many round values on a logarithmic axis as fit, and at most `most`."""
     low, high = axis.get_view_interval()
     for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
         candidates = LogLocator(subs=steps, numticks=999).tick_values(low, high)

@@ -1,4 +1,4 @@
-"""Saving a report's figures, as PDF for a paper and as PNG for the page too, with as little drawing as will do."""
+"""Saving a report's figures: as PDF for a paper, and as PNG for the page."""
 
 import io
 import multiprocessing
@@ -26,8 +26,8 @@ _DPI = 300
 
 
 @dataclass(frozen=True)
-class Picture:
-    """A figure for the page."""
+class SavedFigure:
+    """A figure as the page shows it. `inches` is its width."""
 
     name: str
     caption: str
@@ -40,11 +40,11 @@ class Canvas:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._pictures: list[Picture] = []
+        self._pictures: list[SavedFigure] = []
 
     @contextmanager
     def figure(self, name: str, caption: str, width: float, height: float) -> Iterator[Figure]:
-        """A figure of so many inches, saved when the block ends."""
+        """Yield a figure of so many inches, and save it when the block ends."""
         with figures.drawing(self.folder / f"{name}.pdf", width, height) as figure:
             figure.set_dpi(_DPI)
             yield figure
@@ -52,10 +52,10 @@ class Canvas:
             figure.savefig(png := io.BytesIO(), format="png", dpi=_DPI)
             _pin_labels(figure)
             files.replace(self.folder / f"{name}.png", png.getvalue())
-            self._pictures.append(Picture(name, caption, png.getvalue(), width))
+            self._pictures.append(SavedFigure(name, caption, png.getvalue(), width))
 
-    def draw(self, jobs: Sequence[Job]) -> list[Picture]:
-        """The jobs' figures, in their order. Where it is safe to fork, all the cores draw."""
+    def draw(self, jobs: Sequence[Job]) -> list[SavedFigure]:
+        """Run the jobs and return their figures in order. Where it is safe to fork, all the cores draw."""
         cores = limits.cores() if sys.platform == "linux" else 1
         if cores == 1 or threading.active_count() > 1:
             return [picture for job in jobs for picture in self.run(job)]
@@ -63,8 +63,8 @@ class Canvas:
         with ProcessPoolExecutor(min(cores, len(jobs)), fork, _inherit, (self, jobs)) as pool:
             return [picture for drawn in pool.map(_run, range(len(jobs))) for picture in drawn]
 
-    def run(self, job: Job) -> list[Picture]:
-        """One job's figures."""
+    def run(self, job: Job) -> list[SavedFigure]:
+        """Run one job and return its figures."""
         self._pictures = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
@@ -73,7 +73,7 @@ class Canvas:
 
 
 def _lay_out(figure: Figure) -> None:
-    """Once for both formats. Left to `savefig`, it costs each of them a further drawing."""
+    """Lay the figure out once for both formats. Left to `savefig`, that costs each a further drawing."""
     ConstrainedLayoutEngine().execute(figure)
     figure.set_layout_engine(None)
 
@@ -94,6 +94,6 @@ def _inherit(canvas: Canvas, jobs: Sequence[Job]) -> None:
     _inherited = canvas, jobs
 
 
-def _run(index: int) -> list[Picture]:
+def _run(index: int) -> list[SavedFigure]:
     canvas, jobs = _inherited
     return canvas.run(jobs[index])

@@ -11,7 +11,7 @@ from gradwire_experiments.timing.logged import Setup
 
 
 def findings(log: Log) -> dict[str, Any]:
-    """As plain values: docs/pipeline.md describes each."""
+    """Collect a pipeline's times and each stage's bytes as plain values. docs/pipeline.md lists them."""
     tables = read_log(log.folder, ("train", "stages", "timers")).tables
     modelled, sent, timers = tables["train"]["modelled_seconds"], tables["stages"], tables.get("timers", {})
     setup, count = Setup.of(log.config), sent["stage"].max() + 1

@@ -12,7 +12,7 @@ COLOURS = {"forward": figures.SKY, "backward": figures.BLUE, "all-reduce": figur
 
 
 def draw(plan: Plan, path: Path) -> None:
-    """A row for each stage, and a bar for each pass, numbered where there is room."""
+    """Draw a row for each stage and a bar for each pass, numbered where there is room."""
     steps, rows = plan.steps(), range(len(plan.stages))
     unit, scale = time_unit(plan.batch_seconds)
     with figures.drawing(path, height=0.8 + 0.22 * len(rows)) as figure:
