@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -50,8 +49,8 @@ def timing(
     """
     from gradwire.config.options import convert
     from gradwire.storage import files
-    from gradwire_experiments.timing import analysis, staged
-    from gradwire_experiments.timing.logged import cannot_retime, read_runs
+    from gradwire_experiments.timing import analysis, pipeline_runs
+    from gradwire_experiments.timing.logged import cannot_retime, read_logs
 
     suffix = convert("--format", Literal["png", "pdf", "svg"], suffix.lstrip("."))
     if rounds and not (trace or timeline):
@@ -66,7 +65,7 @@ def timing(
     }
     keys = (_network_keys(network) if network else {}) | changed_keys(changes, flags)
 
-    logs, left_out = read_runs(folders)
+    logs, left_out = read_logs(folders)
     pipelines = [log for log in logs if "pipeline" in log.attributes]
     logs = [log for log in logs if "pipeline" not in log.attributes]
     if pipelines and any((keys, workers, target, metric, warmup, plots, trace, timeline)):
@@ -75,10 +74,8 @@ def timing(
         left_out, pipelines = [*left_out, *map(cannot_retime, pipelines)], []
     for line in left_out:
         print(line, file=sys.stderr)
-    goal, predictions = (
-        analysis.Target.of(logs, metric, best, target),
-        analysis.predictions(logs, keys, workers, warmup),
-    )
+    goal = analysis.Target.of(logs, metric, best, target)
+    predictions = analysis.predictions(logs, keys, workers, warmup)
     everyone = [analysis.findings(prediction, predictions, goal) for prediction in predictions]
 
     written = []
@@ -91,8 +88,7 @@ def timing(
 
             draw(traces, timeline)
         if trace:
-            with files.writing(trace):
-                trace.parent.mkdir(parents=True, exist_ok=True)
+            with files.creating(trace):
                 trace.write_text(json.dumps(tracing.chrome_trace(traces)), encoding="utf-8")
         written += [path for path in (trace, timeline) if path]
     if plots:
@@ -100,7 +96,7 @@ def timing(
 
         written += plotting.draw(predictions, everyone, goal, plots, suffix)
 
-    own_times = [staged.findings(log) for log in pipelines]
+    own_times = [pipeline_runs.findings(log) for log in pipelines]
     if as_json:
         both = everyone + own_times
         print(json.dumps(both if len(both) > 1 else both[0], indent=2))
@@ -108,19 +104,15 @@ def timing(
     from gradwire_experiments.timing.tables import show, show_stages
 
     if everyone:
-        show(everyone, written)
+        show(everyone, goal, written)
     for place, each in enumerate(own_times, len(everyone)):
         print(end="\n" * bool(place))
         show_stages(each)
 
 
 def _network_keys(path: Path) -> dict[str, Any]:
-    from gradwire.config.text import read_text
+    from gradwire_experiments.config.config_files import read_table
 
-    try:
-        table = tomllib.loads(read_text(path)).get("network")
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.", "--network") from None
-    if not isinstance(table, dict):
+    if not isinstance(table := read_table(path).get("network"), dict):
         raise ConfigError(f"{path} has no [network] table.", "--network")
     return {f"network.{key}": value for key, value in table.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradwire.config import registry
 from gradwire.config.options import option_types
-from gradwire.errors import ConfigError, StorageError
+from gradwire.errors import ConfigError, StorageError, UnknownOption
 from gradwire.storage.log import read_log
 from gradwire_experiments.config import config_files, own_code
 from gradwire_experiments.config.overrides import Edit, Overrides, apply, dropped, parse
@@ -21,11 +21,9 @@ from gradwire_experiments.results.stored_configs import is_of_first_release
 
 ConfigLike = Config | Mapping[str, Any] | Path | str | None
 
-_UNKNOWN = "no such option"
-
 
 def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
-    """From a recipe's name, a file, a table or a `Config`, with overrides such as `["rounds=200"]`.
+    """Build a config from a recipe's name, a file, a table or a `Config`, and overrides like `["rounds=200"]`.
 
     If a whole table replaces one whose keys its plugin also has, a note on standard error names them.
     """
@@ -58,7 +56,7 @@ def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Conf
 
 
 def first_release_config(folder: Path) -> dict[str, Any] | None:
-    """The config of the run in a folder, if the first release started it."""
+    """Read the config of the run in a folder, if the first release started it."""
     with suppress(StorageError):
         if is_of_first_release(log := read_log(folder, ())):
             return log.config
@@ -68,7 +66,7 @@ def first_release_config(folder: Path) -> dict[str, Any] | None:
 def build(
     table: Mapping[str, Any], changes: Mapping[str, Any], stored: Mapping[str, Any] | None = None
 ) -> Config:
-    """The config of a table with some dotted keys changed. `stored` is that of a first release's run to continue."""
+    """Build the config of a table with some dotted keys changed. `stored` is a first release's, to continue."""
     edit = Edit(table, changes)
     if stored:
         edit.read_as_first_release(stored)
@@ -78,11 +76,11 @@ def build(
         if error.key in edit.kept and not stored:
             plugin = error.key.rpartition(".")[0]
             advice = f"It was kept when the name changed. To start from the defaults, write '{plugin}={{name=...}}'."
-            raise ConfigError(f"{error.problem} {advice}", error.key) from None
+            raise type(error)(f"{error.problem} {advice}", error.key) from None
         inner, _, key = error.key.rpartition(".")
-        if inner and _UNKNOWN in error.problem and key in option_types(Config):
+        if inner and isinstance(error, UnknownOption) and key in option_types(Config):
             advice = f'The run\'s own "{key}" goes at the top of the file, before the first [table].'
-            raise ConfigError(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
+            raise UnknownOption(f"{error.problem.partition('. ')[0]}. {advice}", error.key) from None
         raise
     if registry.match("data.path", changes) and not registry.match("data.name", changes):
         name = config.data.table()["name"]
@@ -93,24 +91,24 @@ def build(
 
 
 def in_file(error: ConfigError, file: Path | str) -> ConfigError:
-    """The same error, with the file's name before its key."""
-    return ConfigError(error.problem, f"{file}: {error.key}" if error.key else str(file))
+    """Return the same error, with the file's name before its key."""
+    return error.at(f"{file}: {error.key}" if error.key else str(file))
 
 
 def lost_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """The table's keys that the changes drop, though they would make a difference to the resulting `config`."""
+    """Find the table's keys that the changes drop, though they would make a difference to `config`."""
 
     def matters(key: str, value: Any) -> bool:
         try:
             return build(table, {**changes, key: value}).table() != config.table()
         except ConfigError as error:  # such as `nesterov`, which is refused without its `momentum`
-            return _UNKNOWN not in error.problem
+            return not isinstance(error, UnknownOption)
 
     return {key: value for key, value in dropped(table, apply(table, changes)) if matters(key, value)}
 
 
 def stored_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Config) -> list[str]:
-    """The keys in which `config`, built for a first release's run, differs from a new run's."""
+    """Find the keys in which `config`, built for a first release's run, differs from a new run's."""
     try:
         new = dict(flatten(build(table, changes).table()))
     except ConfigError as error:

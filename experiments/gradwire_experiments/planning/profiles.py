@@ -6,10 +6,8 @@ import json
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -20,20 +18,7 @@ from gradwire.errors import ConfigError, GradwireError
 from gradwire.pipeline.graph import OperatorGraph
 from gradwire.pipeline.pipedream import parse_pipedream
 from gradwire_experiments.planning import documents
-
-
-@dataclass(frozen=True)
-class Request:
-    """A model to profile. What is not given is as the model usually has it."""
-
-    name: str
-    keys: dict[str, Any] = field(default_factory=dict)  # of the table [model]
-    examples: int = 1
-    input_shape: tuple[int, ...] | None = None
-    image_size: int | None = None
-    sequence_length: int | None = None
-    classes: int | None = None
-    measure: str | None = None  # the device on which to time it
+from gradwire_experiments.planning.request import Request
 
 
 def is_file(name: str) -> bool:
@@ -49,7 +34,7 @@ def is_file(name: str) -> bool:
 
 
 def read_profile(path: Path) -> OperatorGraph:
-    """A profile that `--save-profile` wrote, or one of PipeDream's."""
+    """Read a profile that `--save-profile` wrote, or one of PipeDream's."""
     text = read_text(path)
     if text.lstrip().startswith("{"):
         return documents.loads("profile", OperatorGraph, text, path)
@@ -64,7 +49,7 @@ def write_profile(graph: OperatorGraph, path: Path) -> None:
 
 
 def profile_of(request: Request, cached: bool = True) -> OperatorGraph:
-    """The model's profile. Without `cached` it is made anew, and replaces the cache's."""
+    """Return the model's profile. Without `cached` it is made anew, and replaces the one in the cache."""
     facts, traced = [repr(request), *_versions()], None
     if registry.is_reference(request.name) or request.measure:
         from gradwire_experiments.planning import models
@@ -91,7 +76,7 @@ def profile_of(request: Request, cached: bool = True) -> OperatorGraph:
 
 
 def _versions() -> list[str]:
-    """Of all the code that a built-in model's profile depends on."""
+    """Identify the versions of all the code that a built-in model's profile depends on."""
     engine = Path(gradwire.__file__).parent
     sources = [path for part in ("models", "pipeline", "timing") for path in engine.glob(f"{part}/**/*.py")]
     sources = [*sorted(sources), Path(__file__).with_name("models.py")]

@@ -1,4 +1,4 @@
-"""Runs in other tools' formats."""
+"""Exporting runs as CSV and as TensorBoard events."""
 
 import io
 import math
@@ -8,8 +8,9 @@ from typing import Any
 
 from gradwire.errors import GradwireError
 from gradwire.storage import files
+from gradwire.storage.table import row_count
 from gradwire_experiments.report import escaping
-from gradwire_experiments.report.results import running_totals
+from gradwire_experiments.report.runs import running_totals
 from gradwire_experiments.results.finding import find
 
 EVENTS = "events.out.tfevents.0.gradwire"  # always the same, so that exporting again replaces it
@@ -17,7 +18,7 @@ _BOOKKEEPING = ("round", "in_step", "layerwise")
 
 
 def as_csv(folders: Sequence[Path], table: str) -> str:
-    """What `load_runs` gives, with no text that a spreadsheet would take for a formula."""
+    """Return the table of `load_runs` as CSV, with no text that a spreadsheet would take for a formula."""
     from gradwire_experiments.report.frames import load_runs
 
     frame = load_runs(*folders, table=table)
@@ -32,7 +33,7 @@ def as_csv(folders: Sequence[Path], table: str) -> str:
 
 
 def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
-    """An event file for each run that has a round. The step is the round, and the wall time is modelled time."""
+    """Write an event file for each run. The step is the round, and the wall time is the modelled time."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -41,7 +42,7 @@ def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
 
     written = []
     for found in find(folders, ("train", "eval")):
-        if not found.log or not len((train := found.log.tables["train"]).get("round", ())):
+        if not found.log or not row_count(train := found.log.tables["train"]):
             continue
         stream = io.BytesIO()
         writer = RecordWriter(stream)
@@ -60,10 +61,8 @@ def to_tensorboard(folders: Sequence[Path], out: Path) -> list[Path]:
                     if not math.isnan(values[row]):
                         event.summary.value.add(tag=tag, simple_value=values[row])
                 writer.write(event.SerializeToString())
-        path = out / found.name / EVENTS
-        with files.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(path, stream.getvalue())
+        with files.creating(path := out / found.name / EVENTS):
+            files.replace(path, stream.getvalue())
         written.append(path)
     return written
 

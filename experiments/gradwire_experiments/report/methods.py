@@ -1,4 +1,4 @@
-"""Runs grouped into methods, and each method's learning rate chosen."""
+"""Grouping runs into methods, and choosing each method's learning rate."""
 
 import json
 import statistics
@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire_experiments.report.results import LOSSES, Run
+from gradwire.task.metrics import Metric
+from gradwire_experiments.report.runs import Run
 from gradwire_experiments.report.versions import versions
 from gradwire_experiments.results import labels
 from gradwire_experiments.results.finding import STATUSES
-from gradwire_experiments.results.metric import Metric
+from gradwire_experiments.results.metric import VALIDATION
 
 LEARNING_RATES = ("algorithm.lr", "algorithm.server_lr")
 _STRENGTHS = [f"aggregator.{key}" for key in ("rank", "bits", "ratio", "k")]  # a label means little without
@@ -32,22 +33,23 @@ class Candidate:
 
     @property
     def finished(self) -> list[Run]:
-        """The runs that count."""
+        """The runs that have finished, which are the only ones that are averaged."""
         return [run for run in self.runs if run.finished]
 
     def scores(self, column: str) -> dict[int, float]:
-        """The finished runs' last evaluations, by seed."""
+        """Return a column of each finished run's last evaluation, by seed."""
         finals = {run.config["seed"]: run.final(column) for run in self.finished}
         return {seed: value for seed, value in finals.items() if value is not None}
 
-    def share(self, status: str) -> float:
-        """Of the runs."""
-        return sum(run.status == status for run in self.runs) / len(self.runs)
+    @property
+    def diverged_share(self) -> float:
+        """The share of the runs that diverged."""
+        return sum(run.status == "diverged" for run in self.runs) / len(self.runs)
 
 
 @dataclass
 class Method:
-    """Runs that differ only in their seeds and tuned keys. `judged_by` is a column, if there was a choice."""
+    """Runs that differ only in seeds and tuned keys. `judged_by` is the column that chose among candidates."""
 
     label: str
     config: dict[str, Any]
@@ -57,18 +59,23 @@ class Method:
 
     @property
     def runs(self) -> list[Run]:
-        """At all the values of the tuned keys."""
+        """The runs of all the candidates."""
         return [run for candidate in self.candidates for run in candidate.runs]
 
+    @property
+    def chosen_on(self) -> str | None:
+        """The data that the tuned keys were chosen on: "validation" or "test". None if there was no choice."""
+        return self.judged_by and ("validation" if self.judged_by.startswith(VALIDATION) else "test")
+
     def grid(self, key: str) -> list[Any]:
-        """The values that were tried; numbers in rising order."""
+        """Return the values of a tuned key that were tried, with numbers in rising order."""
         values = list(
             {json.dumps(each.values.get(key)): each.values.get(key) for each in self.candidates}.values()
         )
         return sorted(values) if all(type(value) in (int, float) for value in values) else values
 
     def edges(self) -> dict[str, str]:
-        """The tuned keys whose best value is the "lowest" or the "highest" that was tried."""
+        """Find the tuned keys whose best value is the "lowest" or the "highest" that was tried."""
         found: dict[str, str] = {}
         for key, value in self.chosen.values.items():
             grid = self.grid(key)
@@ -78,30 +85,25 @@ class Method:
 
 
 def tally(runs: Iterable[Run]) -> str:
-    """Such as "2 finished, 1 diverged"."""
+    """Count the runs by status, as in "2 finished, 1 diverged"."""
     counts = Counter(run.status for run in runs)
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
 
 
 def grouped(runs: Sequence[Run], tuned: Sequence[str]) -> list[tuple[str, dict[str, Any], list[Run]]]:
-    """Each method's label, shared settings and runs, in the order in which they first come."""
-    alike: dict[str, list[Run]] = {}
+    """Return each method's label, shared settings and runs, in the order of their first runs."""
+    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
     for run in runs:
         if run.config:
-            alike.setdefault(
-                json.dumps(_without(run.config, (*_INCIDENTAL, *tuned)), sort_keys=True), []
-            ).append(run)
-    groups = [
-        (_without(members[0].config, (*_INCIDENTAL, *tuned)) | marks, own)
-        for members in alike.values()
-        for marks, own in versions(members)
-    ]
+            shared = _without(run.config, (*_INCIDENTAL, *tuned))
+            alike.setdefault(json.dumps(shared, sort_keys=True), (shared, []))[1].append(run)
+    groups = [(shared | marks, own) for shared, members in alike.values() for marks, own in versions(members)]
     names = labels.labels([config for config, _ in groups], always=_STRENGTHS)
     return [(name, *group) for name, group in zip(names, groups, strict=True)]
 
 
 def methods(runs: Sequence[Run], metric: Metric, tuned: Sequence[str]) -> tuple[list[Method], list[Run]]:
-    """The methods, and the runs that are left out because they repeat another's config and seed."""
+    """Return the methods, and the runs that are left out because they repeat another's config and seed."""
     found, repeats = list[Method](), list[Run]()
     for label, config, members in grouped(runs, tuned):
         candidates: dict[str, Candidate] = {}
@@ -117,20 +119,21 @@ def methods(runs: Sequence[Run], metric: Metric, tuned: Sequence[str]) -> tuple[
 
 
 def _choose(candidates: list[Candidate], metric: Metric) -> tuple[Candidate, str | None]:
-    """The best mean of the last evaluations, among the candidates of which the fewest seeds diverged.
+    """Choose the candidate with the best mean, among those of which the fewest seeds diverged.
 
     Without that rule, a rate at which only the lucky seeds survive would win.
     """
-    column = f"validation_{metric.name}"
-    validated = [column in run.tested for each in candidates for run in each.finished if run.tested]
+    column = VALIDATION + metric.name
+    validated = [column in run.evaluations for each in candidates for run in each.finished if run.evaluations]
     column = column if validated and all(validated) else metric.name
     scored = [each for each in candidates if each.scores(column)]
     if not scored:
-        return min(candidates, key=lambda each: (each.share("diverged"), -_progress(each))), None
-    fewest = min(each.share("diverged") for each in scored)
-    stable = [each for each in scored if each.share("diverged") == fewest]
+        return min(candidates, key=lambda each: (each.diverged_share, -_progress(each))), None
+    fewest = min(each.diverged_share for each in scored)
+    stable = [each for each in scored if each.diverged_share == fewest]
     common = set.intersection(*(set(each.scores(column)) for each in stable))
-    losses = [f"validation_{name}" if column.startswith("validation_") else name for name in LOSSES]
+    prefix = VALIDATION * column.startswith(VALIDATION)
+    losses = sorted({prefix + run.loss.name for each in stable for run in each.finished if run.loss})
 
     def mean(candidate: Candidate, name: str) -> float:
         values = [value for seed, value in candidate.scores(name).items() if not common or seed in common]

@@ -13,17 +13,16 @@ from gradwire_experiments.results.labels import short, shown, some
 _OWN_TABLES = ("algorithm", "aggregator", "downlink", "evolution")
 
 
-def notes(comparison: Comparison) -> list[str]:
-    """A sentence or two each."""
-    return [
-        labels.printable(note) for kind in (_tuning, _runs, _times, _settings) for note in kind(comparison)
-    ]
+def notes(comparison: Comparison, edge_mark: str = "") -> list[str]:
+    """Return the notes, of a sentence or two each. Those about a rate at its grid's edge begin with `edge_mark`."""
+    every = *_tuning(comparison, edge_mark), *_runs(comparison), *_times(comparison), *_settings(comparison)
+    return list(map(labels.printable, every))
 
 
-def _tuning(comparison: Comparison) -> Iterable[str]:
+def _tuning(comparison: Comparison, edge_mark: str) -> Iterable[str]:
     tuned = [method for method in comparison.methods if method.judged_by]
-    on_test = [method for method in tuned if not str(method.judged_by).startswith("validation_")]
-    keys = [key for key in comparison.tuned if any(len(method.grid(key)) > 1 for method in tuned)]
+    on_test = [method for method in tuned if method.chosen_on == "test"]
+    keys = [key for key in comparison.tuned_keys if any(len(method.grid(key)) > 1 for method in tuned)]
     what = "learning rate" if set(keys) <= set(LEARNING_RATES) else f"value of {' and '.join(keys)}"
     if len(on_test) < len(tuned):
         yield f"Each method's {what} was chosen on validation data{', except as follows' * bool(on_test)}."
@@ -39,7 +38,7 @@ def _tuning(comparison: Comparison) -> Iterable[str]:
             where = f"{short(key)}, {shown(method.chosen.values[key])}, is the {end} that was tried"
             edges.setdefault(where, []).append(method.label)
     for where, names in edges.items():
-        yield f"At the grid's edge: the best {where}, for {some(names)}."
+        yield f"{edge_mark}At the grid's edge: the best {where}, for {some(names)}."
 
 
 def _runs(comparison: Comparison) -> Iterable[str]:
@@ -49,7 +48,7 @@ def _runs(comparison: Comparison) -> Iterable[str]:
             if count := sum(run.status == "diverged" for run in each.runs):
                 at = ", ".join(
                     f"{short(key)} {shown(each.values[key])}"
-                    for key in comparison.tuned
+                    for key in comparison.tuned_keys
                     if key in each.values
                 )
                 seeds = f" ({count} of {len(each.runs)} seeds)" * (len(each.runs) > 1)
@@ -76,7 +75,7 @@ def _runs(comparison: Comparison) -> Iterable[str]:
 
 
 def _settings(comparison: Comparison) -> Iterable[str]:
-    """Labels tell runs of one method apart. This is for settings that differ only between methods."""
+    """Name the settings that differ between methods, which their labels do not show."""
     settings: dict[str, set[str]] = {}
     for method in comparison.methods:
         shared = {key: value for key, value in method.config.items() if key not in _OWN_TABLES}

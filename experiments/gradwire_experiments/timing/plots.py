@@ -1,4 +1,4 @@
-"""The findings, as figures."""
+"""The figures of `gradwire timing`: a round's split, throughput, break-even and time to the target."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, PercentFormatter
 
 from gradwire_experiments.results import figures, labels
+from gradwire_experiments.results.metric import heading
 from gradwire_experiments.timing.analysis import BANDWIDTHS, Prediction, Target
 from gradwire_experiments.timing.retiming import PARTS
 from gradwire_experiments.timing.tables import Findings, time_unit
@@ -50,7 +50,7 @@ def draw(
 
 
 def draw_split(figure: Figure, names: Sequence[str], splits: Sequence[Mapping[str, float]]) -> None:
-    """A bar for each name, made of the seconds of its mean round in each of the `PARTS`."""
+    """Draw a stacked bar for each name, from the seconds of its mean round in each of the `PARTS`."""
     unit, scale = time_unit(max(sum(split.values()) for split in splits))
     figure.set_figheight(0.65 + 0.25 * len(splits))
     axes, rows, left = figure.subplots(), range(len(splits)), np.zeros(len(splits))
@@ -62,7 +62,7 @@ def draw_split(figure: Figure, names: Sequence[str], splits: Sequence[Mapping[st
     axes.set(xlabel=f"Modelled time of the mean round ({unit})", xlim=(0, 1.08 * left.max() or 1))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    figures.legend(figure, [Patch(color=COLOURS[part]) for part in PARTS], PARTS, handle_ems=1)
+    figures.colour_legend(figure, COLOURS, handle_ems=1)
 
 
 def _throughput(everyone: Sequence[Findings], styles: list[dict[str, Any]], path: Path) -> None:
@@ -92,8 +92,10 @@ def _break_even(
         axes, lines = figure.subplots(), []
         axes.axhline(1, color="black", linewidth=0.8)
         for (prediction, _, style), crossing in zip(shown, crossings, strict=True):
-            baseline, own = prediction.baseline(predictions), prediction.seconds_at()
-            dense = baseline.seconds_at() if baseline else prediction.seconds_at(dense=True)
+            own, dense = (
+                prediction.seconds_at(),
+                prediction.dense_seconds_at(prediction.baseline(predictions)),
+            )
             gains = [dense(b) / (own(b) or np.nan) for b in bandwidths]
             lines += axes.loglog(8 * bandwidths, gains, markevery=8, **style)
             if crossing:
@@ -125,7 +127,7 @@ def _progress(
         axes.axhline(target.value, color="grey", linewidth=0.8, linestyle="--")
         for _, seconds, values, style in shown:
             lines += axes.plot(seconds / scale, values, markevery=max(len(values) // 10, 1), **style)
-        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(target.metric.title))
+        axes.set(xlabel=f"Modelled time ({unit})", ylabel=figures.literal(heading(target.metric)))
         if max(ends) > 10 * min(ends) > 0:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")

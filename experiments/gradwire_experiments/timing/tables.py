@@ -1,4 +1,4 @@
-"""The findings, as tables for the terminal."""
+"""The tables that `gradwire timing` prints."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,13 +6,15 @@ from typing import Any
 
 from gradwire import Bandwidth, Seconds, Size
 from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.metric import formatted
 from gradwire_experiments.results.terminal import print_table
+from gradwire_experiments.timing.analysis import Target
 from gradwire_experiments.timing.retiming import PARTS
 
 Findings = dict[str, Any]
 
 
-def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
+def show(everyone: Sequence[Findings], target: Target | None, written: Sequence[Path]) -> None:
     """Print the tables, with a row for each run, and then the notes."""
     setups = [describe(each) for each in everyone]
     for setup in dict.fromkeys(setups):
@@ -31,10 +33,10 @@ def show(everyone: Sequence[Findings], written: Sequence[Path]) -> None:
     rows = [(each, [_number(value / scale) for value in values]) for each, values in splits]
     table(f"The mean round, in {unit}", [*header, "total"], rows)
 
-    if target := everyone[0]["target"]:
-        value = f"{target['value']:.2%}" if "accuracy" in target["metric"] else f"{target['value']:.4g}"
-        rows = [(each, _arrival(each)) for each in everyone if each["predicts_accuracy"]]
-        table(f"Time to {printable(target['metric'])} {value}", ["rounds", "time", "whole run"], rows)
+    if target:
+        goal = f"{printable(target.metric.name)} {formatted(target.metric, target.value)}"
+        rows = [(each, _time_to_target(each)) for each in everyone if each["predicts_accuracy"]]
+        table(f"Time to {goal}", ["rounds", "time", "whole run"], rows)
 
     rows = [(each, _crossings(each["break_even"])) for each in everyone if each["break_even"]]
     table("Faster than dense", ["per round", "to the target", "dense is"], rows)
@@ -72,7 +74,7 @@ def show_stages(findings: Findings) -> None:
 
 
 def describe(findings: Findings) -> str:
-    """The workers and links, in a line."""
+    """Describe a run's workers and links in one line."""
     network, workers = findings["network"], findings["workers"]
     links = network["bandwidth"]
     if "uplink" in network or "downlink" in network:
@@ -89,7 +91,7 @@ def describe(findings: Findings) -> str:
 
 
 def time_unit(longest_seconds: float) -> tuple[str, float]:
-    """A unit that suits times up to this one, and its seconds."""
+    """Choose a unit that suits times up to this one, and return its name and its seconds."""
     units = [("h", 3600.0), ("min", 60.0), ("s", 1.0)]
     return next((unit for unit in units if longest_seconds >= 5 * unit[1]), ("ms", 1e-3))
 
@@ -105,7 +107,7 @@ def _bandwidth(bits_per_second: float) -> str:
     return Bandwidth(f"{bits_per_second:.3g} bit/s").brief()
 
 
-def _arrival(findings: Findings) -> list[str]:
+def _time_to_target(findings: Findings) -> list[str]:
     target, whole = findings["target"], Seconds.of(findings["total_seconds"]).brief()
     if target["rounds"] is None:
         return ["-", "not reached", whole]

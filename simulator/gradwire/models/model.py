@@ -15,6 +15,7 @@ from gradwire.config.options import Options, Positive, convert
 from gradwire.data import Data
 from gradwire.errors import ConfigError, suggest
 from gradwire.models.pretrained import weights
+from gradwire.models.pretrained.adapting import adapt
 from gradwire.models.pretrained.heads import Head
 from gradwire.models.pretrained.normalisation import Choice, normalised
 from gradwire.models.zoo import MODELS, torchvision_name
@@ -64,7 +65,7 @@ class Model(Options):
             try:
                 weights.find_file(source)
             except ConfigError as error:
-                raise ConfigError(error.problem, "weights") from None
+                raise error.at("weights") from None
         raise ConfigError(f'is missing: say which model the weights "{source}" are for.', "name")
 
     def check(self) -> None:
@@ -89,11 +90,11 @@ class Model(Options):
         object.__setattr__(self, "arguments", arguments)
 
     def normalised(self, data: Data) -> Data:
-        """`data` as this model takes it: by default, normalised as its weights were trained."""
+        """Normalise `data` for this model: by default, as its weights were trained."""
         return normalised(data, self.normalisation, self.weights, torchvision_name(self.name))
 
     def create(self, input_shape: tuple[int, ...], classes: int | None, seed: int) -> nn.Module:
-        """A new model on the CPU, whose weights depend on `seed` and this table alone."""
+        """Build a new model on the CPU, whose weights depend on `seed` and this table alone."""
         if self.freeze and not self.weights and self.name in MODELS:
             raise ConfigError(
                 'is missing: a frozen backbone needs a run\'s folder, a file, "hf:OWNER/NAME" or '
@@ -125,13 +126,19 @@ class Model(Options):
                 f'"{self.name}" must return an nn.Module, not {type(model).__name__}.', "model.name"
             )
         if self.weights or self.head or self.freeze:
-            from gradwire.models.pretrained.adapting import adapt  # it needs this package
-
             with keyed_globals(seed, "head"):
-                outputs = arguments.get("num_classes", classes)
-                adapt(model, self, input_shape, outputs, torchvision_name(self.name))
+                adapt(
+                    model,
+                    input_shape,
+                    arguments.get("num_classes", classes),
+                    model_name=self.name,
+                    source=self.weights,
+                    new_head=self.head,
+                    frozen=self.freeze,
+                    sync_batchnorm=self.sync_batchnorm,
+                )
         return model
 
     def function(self) -> Callable[..., Any]:
-        """What makes the model."""
+        """Return the function that makes the model."""
         return MODELS.get(self.name) or load_function(self.name)

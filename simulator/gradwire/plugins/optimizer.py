@@ -10,13 +10,13 @@ from torch import Tensor
 
 from gradwire.config import registry
 from gradwire.config.options import BelowOne, NonNegative, Plugin, split_name
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 from gradwire.layout import Layout
 
 
 @dataclass(frozen=True)
 class Optimizer(Plugin, ABC):
-    """Chosen by name: `sgd`, another plugin, or any optimizer of `torch.optim`."""
+    """A rule for stepping along a gradient. It is `sgd`, another plugin, or any optimizer of `torch.optim`."""
 
     kinds: ClassVar[tuple[str, ...]] = ("optimizer",)
 
@@ -40,7 +40,7 @@ class Optimizer(Plugin, ABC):
         return cast(Self, TorchOptimizer(registry.match(name, _torch_optimizers()) or name, arguments))
 
     def given(self, **options: Any) -> Self:
-        """With those of `options` that are set: how an algorithm passes on its `momentum` and the like."""
+        """Return the optimizer with those of `options` that are set, such as an algorithm's `momentum`."""
         table = self.table()
         for key, value in options.items():
             if value and table.get(key) not in (None, 0, value):
@@ -48,11 +48,11 @@ class Optimizer(Plugin, ABC):
         options = {key: value for key, value in options.items() if value}
         try:
             return cast(Self, Optimizer.build(table | options)) if options else self
-        except ConfigError as error:
-            if error.key not in options or "no such option" not in error.problem:
+        except UnknownOption as error:
+            if error.key not in options:
                 raise
             off = "false" if options[error.key] is True else "0"
-            raise ConfigError(f"{table['name']} has no such option. Set it to {off}.", error.key) from None
+            raise UnknownOption(f"{table['name']} has no such option. Set it to {off}.", error.key) from None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class TorchOptimizer(Optimizer):
             if key == "lr":
                 raise ConfigError("is not set here: the algorithm sets the learning rate.", key)
             if key not in accepted and not any(p.kind is p.VAR_KEYWORD for p in signature.values()):
-                raise ConfigError(f"{self.name} has no such option. {suggest(key, accepted)}", key)
+                raise UnknownOption(f"{self.name} has no such option. {suggest(key, accepted)}", key)
         layout = Layout(("trial",), ((2, 2),))
         try:
             self.step(layout.zeros(), layout.zeros(), 0.1, {}, layout)
@@ -139,7 +139,7 @@ class TorchOptimizer(Optimizer):
 
 
 def torch_class(name: str) -> type | None:
-    """The `torch.optim.Optimizer` that a name stands for, or None if it stands for a plugin."""
+    """Find the `torch.optim.Optimizer` that a name stands for, or None if it stands for a plugin."""
     if registry.is_reference(name):
         found = registry.load(name)
         return found if isinstance(found, type) and issubclass(found, torch.optim.Optimizer) else None

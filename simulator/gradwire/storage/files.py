@@ -1,7 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old content or the new, and nothing between."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +12,7 @@ FORMAT_VERSION = 1  # of everything in a run's folder, and of the DDP hook's sta
 
 
 class OtherFormat(StorageError):
-    """What is stored is sound, but not for this release to read. Nothing may go round it or overwrite it."""
+    """A file is sound but in another release's format, so it must not be skipped or overwritten."""
 
 
 @contextmanager
@@ -24,15 +24,23 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"cannot write {path}: {(error.strerror or str(error)).lower()}.") from None
 
 
+@contextmanager
+def creating(path: Path) -> Iterator[None]:
+    """Like `writing`, but first make the folders that the file goes in."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+
+
 def replace(path: Path, data: bytes) -> None:
-    """Give a file this content."""
+    """Replace a file's content atomically."""
     with replacing(path) as file:
         file.write(data)
 
 
 @contextmanager
 def replacing(path: Path, buffering: int = -1) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which is synced and renamed to it at the end."""
+    """Yield a new file beside `path`, which is synced and renamed to `path` when the block ends."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -42,9 +50,15 @@ def replacing(path: Path, buffering: int = -1) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            remove([partial])
         sync_folder(path.parent)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    """Delete those of the files that exist and can be deleted."""
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 def sync_folder(folder: Path) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +18,7 @@ from gradwire.models.pretrained.heads import Head, find_classifier, linear_like
 from gradwire.models.pretrained.names import translated
 from gradwire.models.pretrained.weights import State
 from gradwire.models.resizing import is_narrower, resize
-
-if TYPE_CHECKING:
-    from gradwire.models import Model
+from gradwire.models.zoo import torchvision_name
 
 _POSITIONS = "encoder.pos_embedding"  # of torchvision's vision transformer
 _ADVICE = "Set model.name, its options and data.image_size as they were for these weights."
@@ -29,21 +26,25 @@ _ADVICE = "Set model.name, its options and data.image_size as they were for thes
 
 def adapt(
     module: nn.Module,
-    table: "Model",
     input_shape: tuple[int, ...],
     classes: int | None,
-    torchvision_name: str | None,
+    *,
+    model_name: str,
+    source: str | None,
+    new_head: Head | None,
+    frozen: bool,
+    sync_batchnorm: bool,
 ) -> None:
-    """Change `module` as the keys `weights`, `head` and `freeze` say. On the meta device, no values are loaded."""
+    """Load the weights in `source`, put in the head and freeze the rest. On the meta device, load no values."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConfigError(
             "has lazy layers, so it takes no weights, head or freeze. State their sizes.", "model"
         )
-    source = None if table.weights == weights.RANDOM else table.weights
+    source = None if source == weights.RANDOM else source
     history = list(weights.lineage(source or ""))
-    head = table.head or next((Head.build(run["head"]) for _, run in history if "head" in run), None)
+    head = new_head or next((Head.build(run["head"]) for _, run in history if "head" in run), None)
     name = find_classifier(module, classes, head.replaces if head else None)
-    if name is None and (head or table.freeze):
+    if name is None and (head or frozen):
         raise ConfigError("has no linear layer or convolution within it to be its head.", "model")
 
     meta = any(parameter.is_meta for parameter in module.parameters())
@@ -51,28 +52,28 @@ def adapt(
     state: State = {}
     if source and (slim or not meta):
         with torch.device("cpu"):
-            state = translated(weights.read(source, torchvision_name), module.state_dict())
+            state = translated(weights.read(source, torchvision_name(model_name)), module.state_dict())
         state = {key: tensor.to("meta") for key, tensor in state.items()} if meta else state
     if slim and name:
         _narrow(module, state, name)
     if head and name:
-        module.set_submodule(name, head.create(module.get_submodule(name), table.sync_batchnorm))
-        if slim and not table.head:
+        module.set_submodule(name, head.create(module.get_submodule(name), sync_batchnorm))
+        if slim and not new_head:
             _narrow_hidden(module, state, name)
     if source and not meta:
-        what = f"{source} does not fit {table.name}"
-        loaded = _load(module, state, name, keeps_head=table.head is None, what=what)
+        what = f"{source} does not fit {model_name}"
+        loaded = _load(module, state, name, keeps_head=new_head is None, what=what)
         _check_not_personal(module, source, loaded)
         if slim:
             _try_slim(module, input_shape, what)
     if hasattr(module, "transform_input") and any(each.startswith("torchvision") for each, _ in history):
         module.transform_input = True  # type: ignore[assignment]  # as torchvision trained its Inceptions
-    if table.freeze and name:
+    if frozen and name:
         freeze(module, name)
 
 
 def _split(state: State, head: str | None) -> tuple[State, State]:
-    """The backbone's tensors, and the head's."""
+    """Separate the backbone's tensors from the head's."""
     inside = {name: tensor for name, tensor in state.items() if head and name.startswith(f"{head}.")}
     return {name: tensor for name, tensor in state.items() if name not in inside}, inside
 
@@ -86,7 +87,7 @@ def _narrow(module: nn.Module, state: State, head: str) -> None:
 
 
 def _narrow_hidden(module: nn.Module, state: State, head: str) -> None:
-    """A slim network's MLP head is slim too. One for another number of classes is not kept, so it stays new."""
+    """Narrow an MLP head to a slim network's, unless that has another number of classes."""
     classifier, own = _split(state, head)[1], _split(module.state_dict(), head)[1]
     last_bias = next(reversed(own))
     if classifier.keys() == own.keys() and classifier[last_bias].shape == own[last_bias].shape:
@@ -94,7 +95,7 @@ def _narrow_hidden(module: nn.Module, state: State, head: str) -> None:
 
 
 def _try_slim(module: nn.Module, input_shape: tuple[int, ...], what: str) -> None:
-    """Its layers have taken the file's shapes, so only a forward pass shows whether they suit these inputs."""
+    """Check by a forward pass that layers which have taken a file's shapes suit these inputs."""
     try:
         with evaluating(module):
             module(torch.zeros(2, *input_shape))
@@ -114,7 +115,8 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
         backbone |= classifier
     if problems or not backbone:
         advice = _ADVICE
-        if any(problem.startswith("conv1.weight is 64×3×7×7") for problem in problems):
+        stems = [each["conv1.weight"].shape for each in (backbone, own_backbone) if "conv1.weight" in each]
+        if len(set(stems)) == 2 and stems[0] == (64, 3, 7, 7):
             advice = (
                 'They are for the ImageNet form of a ResNet, such as model.name = "torchvision/resnet18".'
             )
@@ -130,7 +132,7 @@ def _load(module: nn.Module, state: State, head: str | None, keeps_head: bool, w
 
 
 def _check_not_personal(module: nn.Module, source: str, loaded: Collection[str]) -> None:
-    """A run's `model.pt` has only the initial values of the tensors that stayed on its workers."""
+    """Refuse a run's `model.pt` if it holds only initial values for tensors that stayed on its workers."""
     personal: set[str] = set()
     for pattern in weights.earlier_config(source).get("personal", ()):
         with suppress(ConfigError):  # a layer of a head that has been replaced
@@ -162,7 +164,7 @@ def _misfits(state: State, own: State) -> list[str]:
 
 
 def _resampled(positions: Tensor, count: int) -> Tensor:
-    """Position embeddings for another size of image (Dosovitskiy et al., 2021). The first is the class token's."""
+    """Resize position embeddings to another image size (Dosovitskiy et al., 2021), but for the class token's."""
     if positions.dim() != 3 or positions.shape[1] == count:
         return positions
     old, new = math.isqrt(positions.shape[1] - 1), math.isqrt(count - 1)

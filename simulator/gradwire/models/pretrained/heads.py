@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from gradwire.config import registry
 from gradwire.config.options import BelowOne, Count, Options
-from gradwire.errors import ConfigError, suggest
+from gradwire.errors import ConfigError, UnknownOption, suggest
 
 _KEY = "model.head"
 _MLP_KEYS = ("hidden", "dropout", "norm")
@@ -36,14 +36,14 @@ class Head(Options):
         if head.name == "linear" and isinstance(value, Mapping):
             for key in value:
                 if registry.match(key, _MLP_KEYS):
-                    raise ConfigError('a linear head has no such option. Set name = "mlp".', key)
+                    raise UnknownOption('a linear head has no such option. Set name = "mlp".', key)
         return head
 
     def table(self) -> dict[str, Any]:
         return {k: value for k, value in super().table().items() if self.name == "mlp" or k not in _MLP_KEYS}
 
     def create(self, old: nn.Module, synchronised: bool = False) -> nn.Module:
-        """With the inputs and outputs of `old`, and weights from torch's global stream."""
+        """Build the head with the inputs and outputs of `old`, and weights from torch's global stream."""
         if self.name == "linear" or not self.hidden:
             return linear_like(old)
         if not isinstance(old, nn.Linear):

@@ -8,33 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.storage.table import Columns
+from gradwire.storage.table import Columns, row_count
+from gradwire.task.metrics import Metric
 from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.results.finding import Found, find
+from gradwire_experiments.results.metric import loss_among, metrics_of
 from gradwire_experiments.results.stored_configs import Defaults, completed, merged
 from gradwire_experiments.timing.logged import Setup
 from gradwire_experiments.timing.retiming import retimed
 
 COSTS = ("bytes_up", "bytes_down", "modelled_seconds", "seconds")  # of each round, so they add up
-LOSSES = ("cross_entropy_loss", "loss")
 _LOSS_POINTS, _LOSS_ROUNDS = 50, 5  # at most so many points, each the mean of at least so many rounds
 _SLOW_START_SECONDS, _SLOW_START_SHARE = 0.05, 0.05  # by which a first round may exceed the usual one
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimingOptions:
     """How a report times the runs, where that is not as they logged it."""
 
     warmup: int = 0  # the first rounds, which are timed as the mean of the others
     keys: Mapping[str, Any] = field(default_factory=dict)  # of `network` and `compute`, with other values
 
 
-AS_LOGGED = Timing()
+AS_LOGGED = TimingOptions()
 
 
 @dataclass
 class Run:
-    """`tested` and `trained` have the columns `round` and `COSTS`, summed up to each row's round."""
+    """One run in a report. `evaluations` and `training_losses` have `round`, and the `COSTS` up to that round."""
 
     folder: Path
     name: str
@@ -43,41 +44,50 @@ class Run:
     config: dict[str, Any]
     defaults: Defaults = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    metrics: tuple[Metric, ...] = ()  # as its log lists them
+    loss: Metric | None = None  # the one of them that it minimised
     corrections: str = ""  # those that bear on it and that it was trained with
     horizon: int | None = None  # the length of its schedule, if the first release extended it beyond that
     slow_start: bool = False  # its first round was slow enough to distort its modelled time
     totals: dict[str, float] = field(default_factory=dict)  # `round`, `COSTS` and `dense_bytes`
-    tested: Columns = field(default_factory=dict)
-    trained: Columns = field(default_factory=dict)  # with `loss`, its mean since the row before
+    evaluations: Columns = field(default_factory=dict)
+    training_losses: Columns = field(
+        default_factory=dict
+    )  # with `training_loss`, the mean since the row before
     generations: Columns = field(default_factory=dict)  # the log's table, if the run has an `[evolution]`
 
     @property
     def finished(self) -> bool:
-        """Only such runs are averaged."""
+        """Whether the run has finished. Only such runs are averaged."""
         return self.status == "finished"
 
     def final(self, column: str) -> float | None:
-        """A column of the last evaluation."""
-        values = self.tested.get(column, np.empty(0))
+        """Return a column's value at the last evaluation, or None if it is missing or not finite."""
+        values = self.evaluations.get(column, np.empty(0))
         return float(values[-1]) if len(values) and np.isfinite(values[-1]) else None
 
 
-def read(
-    folders: Iterable[Path | str], timing: Timing = AS_LOGGED, only: Container[Path] | None = None
+def read_runs(
+    folders: Iterable[Path | str], timing: TimingOptions = AS_LOGGED, only: Container[Path] | None = None
 ) -> list[Run]:
-    """The runs in and below these folders, or `only` some of them."""
-    tables = (
-        "train",
-        "eval",
-        "generations",
-        *(("collectives", "messages", "workers") if timing.keys else ()),
-    )
-    return complete(
-        [reduced(found, timing) for found in find(folders, tables) if only is None or found.folder in only]
-    )
+    """Read the runs in and below these folders, or `only` some of them."""
+    tables = ["train", "eval", "generations"]
+    if timing.keys:
+        tables += ["collectives", "messages", "workers"]
+    chosen = (found for found in find(folders, tables) if only is None or found.folder in only)
+    return complete_configs([condensed(found, timing) for found in chosen])
 
 
-def complete(runs: list[Run]) -> list[Run]:
+def _smoothed(rounds: Any, losses: Any) -> tuple[Any, Any]:
+    """Cut the rounds into spans, and return each span's last round and its mean loss."""
+    span = max(-(-len(rounds) // _LOSS_POINTS), min(_LOSS_ROUNDS, len(rounds) // 10))
+    starts, known = np.arange(0, len(rounds), span), np.isfinite(losses)  # a skipped round has no loss
+    with np.errstate(invalid="ignore"):
+        means = np.add.reduceat(np.where(known, losses, 0), starts) / np.add.reduceat(1 * known, starts)
+    return rounds[np.append(starts[1:], len(rounds)) - 1], means
+
+
+def complete_configs(runs: list[Run]) -> list[Run]:
     """Give each run's config the keys that were added after it, as far as the others know them."""
     defaults = merged(run.defaults for run in runs)
     for run in runs:
@@ -86,23 +96,20 @@ def complete(runs: list[Run]) -> list[Run]:
 
 
 def running_totals(train: Columns, rounds: Any) -> Columns:
-    """Each of the `COSTS`, summed over the rounds up to each of these."""
+    """Sum each of the `COSTS` from the first round up to each of `rounds`."""
     rows = np.searchsorted(train["round"], rounds, "right")
     return {name: np.concatenate([[0], train[name].cumsum()])[rows] for name in COSTS}
 
 
-def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
-    """A run without its row for each round, so that thousands fit in memory."""
-    run, log = (
-        Run(found.folder, found.name, found.status, found.message, found.config, found.defaults),
-        found.log,
-    )
+def condensed(found: Found, timing: TimingOptions = AS_LOGGED) -> Run:
+    """Keep a run's evaluations and totals, but no row for each round, so that thousands fit in memory."""
+    run = Run(found.folder, found.name, found.status, found.message, found.config, found.defaults)
     if timing.keys and run.config:
         setup = Setup.of(run.config).changed(timing.keys)
         run.config = run.config | {"network": setup.network.table(), "compute": setup.compute.table()}
-    if log is None:
+    if (log := found.log) is None:
         return run
-    run.environment = log.environment
+    run.environment, run.metrics = log.environment, metrics_of(log)
     run.corrections = "+".join(json.loads(log.attributes.get("corrections", "[]")))
     run.generations = log.tables.get("generations", {})
     if log.attributes["horizon"] != log.attributes["rounds"] and "evolution" not in run.config:
@@ -118,19 +125,12 @@ def reduced(found: Found, timing: Timing = AS_LOGGED) -> Run:
     run.slow_start = bool(excess > max(_SLOW_START_SECONDS, _SLOW_START_SHARE * seconds.sum()))
     run.totals = {name: train[name].sum().item() for name in COSTS} | {"round": int(rounds[-1])}
     run.totals["dense_bytes"] = int(ModelProfile.from_table(log.model).dense_bytes(rounds) @ train["cohort"])
-    if len(tested.get("round", ())):
-        run.tested = tested | running_totals(train, tested["round"])
-        if run.finished and any(name in tested and run.final(name) is None for name in LOSSES):
+    loss = run.loss = loss_among(run.metrics, train | tested)
+    if row_count(tested):
+        run.evaluations = tested | running_totals(train, tested["round"])
+        if run.finished and loss and loss.name in tested and run.final(loss.name) is None:
             run.status, run.message = "diverged", "it ran to the end, but its last test loss is not finite."
-    if loss := next((name for name in LOSSES if name in train), None):
-        starts = np.arange(
-            0, len(rounds), max(-(-len(rounds) // _LOSS_POINTS), min(_LOSS_ROUNDS, len(rounds) // 10))
-        )
-        ends = rounds[np.append(starts[1:], len(rounds)) - 1]
-        known = np.isfinite(train[loss])  # a skipped round has no loss
-        with np.errstate(invalid="ignore"):
-            means = np.add.reduceat(np.where(known, train[loss], 0), starts) / np.add.reduceat(
-                1 * known, starts
-            )
-        run.trained = {"round": ends, "loss": means} | running_totals(train, ends)
+    if loss and loss.name in train:
+        ends, means = _smoothed(rounds, train[loss.name])
+        run.training_losses = {"round": ends, "training_loss": means} | running_totals(train, ends)
     return run

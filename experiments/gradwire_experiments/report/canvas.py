@@ -1,0 +1,99 @@
+"""Saving a report's figures: as PDF for a paper, and as PNG for the page."""
+
+import io
+import multiprocessing
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.backends.backend_agg
+import matplotlib.backends.backend_pdf  # noqa: F401  # once, and not in each forked process
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from gradwire.storage import files
+from gradwire_experiments.processes import limits
+from gradwire_experiments.results import figures
+
+Job = Callable[[], None]  # draws a figure on the canvas, if there is something to show in it
+
+_DPI = 300
+
+
+@dataclass(frozen=True)
+class SavedFigure:
+    """A figure as the page shows it. `inches` is its width."""
+
+    name: str
+    caption: str
+    png: bytes
+    inches: float
+
+
+class Canvas:
+    """Writes figures into a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pictures: list[SavedFigure] = []
+
+    @contextmanager
+    def figure(self, name: str, caption: str, width: float, height: float) -> Iterator[Figure]:
+        """Yield a figure of so many inches, and save it when the block ends."""
+        with figures.drawing(self.folder / f"{name}.pdf", width, height) as figure:
+            figure.set_dpi(_DPI)
+            yield figure
+            _lay_out(figure)
+            figure.savefig(png := io.BytesIO(), format="png", dpi=_DPI)
+            _pin_labels(figure)
+            files.replace(self.folder / f"{name}.png", png.getvalue())
+            self._pictures.append(SavedFigure(name, caption, png.getvalue(), width))
+
+    def draw(self, jobs: Sequence[Job]) -> list[SavedFigure]:
+        """Run the jobs and return their figures in order. Where it is safe to fork, all the cores draw."""
+        cores = limits.cores() if sys.platform == "linux" else 1
+        if cores == 1 or threading.active_count() > 1:
+            return [picture for job in jobs for picture in self.run(job)]
+        fork = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(min(cores, len(jobs)), fork, _inherit, (self, jobs)) as pool:
+            return [picture for drawn in pool.map(_run, range(len(jobs))) for picture in drawn]
+
+    def run(self, job: Job) -> list[SavedFigure]:
+        """Run one job and return its figures."""
+        self._pictures = []
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
+            job()
+        return self._pictures
+
+
+def _lay_out(figure: Figure) -> None:
+    """Lay the figure out once for both formats. Left to `savefig`, that costs each a further drawing."""
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine(None)
+
+
+def _pin_labels(figure: Figure) -> None:
+    """Keep the axes' labels where they were drawn. Placing them measures every tick anew."""
+    for axes in figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            place = axis.label.get_transform() - axes.transAxes
+            axis.set_label_coords(*place.transform(axis.label.get_position()))
+
+
+_inherited: tuple[Canvas, Sequence[Job]]  # a forked process has these without their being pickled
+
+
+def _inherit(canvas: Canvas, jobs: Sequence[Job]) -> None:
+    global _inherited
+    _inherited = canvas, jobs
+
+
+def _run(index: int) -> list[SavedFigure]:
+    canvas, jobs = _inherited
+    return canvas.run(jobs[index])
