@@ -1,4 +1,4 @@
-"""How a command ends: its exit code, and its last words."""
+"""How a command ends: the exit code and the message for each kind of error."""
 
 import sys
 import traceback

@@ -1,4 +1,7 @@
-"""Starting a process for each core without a launcher. They are forked, so they share the data's memory."""
+"""Forking processes and supervising them, for the ranks of a run and for the runs of a sweep.
+
+A forked process starts at once, and shares the data that its parent has loaded.
+"""
 
 import ctypes
 import multiprocessing
@@ -7,118 +10,169 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from functools import partial
+from multiprocessing import connection
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from gradwire.comm.transport import Distributed, Transport
+from gradwire.devices import find_device, is_xla
 from gradwire.errors import ConfigError, GradwireError, TransportError
-from gradwire.simulation import Simulation
-from gradwire_experiments.processes import signals
+from gradwire_experiments.processes import exits, signals
 from gradwire_experiments.processes.watchdog import Watchdog
 
+T = TypeVar("T")
+
 Procs = int | Literal["auto"] | None  # so many, one for each core where that pays, or the fewest
-Work = Callable[[Transport, Watchdog], None]
+RankFunction = Callable[[Transport, Watchdog], None]
 
 CANNOT_FORK = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
+POLL_SECONDS = 0.1
 
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = 3.0  # for the other ranks to end by themselves, once one has died
+_EXIT_SECONDS = 5.0  # for a process to exit, once it has sent its result
 
 
-def can_fork(sim: Simulation) -> bool:
-    """CUDA does not survive a fork, nor do OpenMP's threads, nor macOS's system libraries."""
-    return sys.platform == "linux" and sim.host.device.type == "cpu" and sim.settings.threads == 1
+def can_fork(device: str, threads: int, *, for_sweep: bool = False) -> bool:
+    """Whether it is safe to fork processes that compute on this device, with this many threads.
+
+    CUDA does not survive a fork, nor do OpenMP's threads, nor macOS's system libraries. XLA does not either,
+    but a single run forks a process for each chip before it starts XLA. A sweep on XLA does not fork.
+    """
+    on_cpu = find_device(device).type == "cpu" and not (for_sweep and is_xla(device))
+    return sys.platform == "linux" and on_cpu and threads == 1
 
 
 def check_count(flag: str, processes: int | None) -> None:
-    """For callers from Python, whose numbers the command line has not checked."""
+    """Refuse a count below 1. The command line checks this itself, but a caller from Python may not."""
     if processes is not None and processes < 1:
         raise ConfigError(f"must be at least 1, not {processes}.", flag)
 
 
-def fork(processes: int, timeout_seconds: float, work: Work) -> None:
-    """Do `work` on each of some new processes. An error that they all raise is raised here."""
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="gradwire-") as meeting, reader, writer:
-        place = (processes, Path(meeting), os.getpid(), timeout_seconds, work, writer)
-        children = [context.Process(target=_child, args=(rank, *place)) for rank in range(processes)]
-        received: list[int] = []
+class Child(Generic[T]):
+    """A forked process that calls one function. It is killed when its `with` block ends, or its parent dies."""
 
-        def forward(number: int) -> None:
-            if number == signal.SIGINT and number in received:
-                raise KeyboardInterrupt
-            received.append(number)
-            for child in children:
-                with suppress(ProcessLookupError):
-                    if child.pid and child.exitcode is None:
-                        os.kill(child.pid, number)
+    def __init__(self, function: Callable[[], T]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, writer = context.Pipe(duplex=False)
+        self._process = context.Process(target=_call_in_child, args=(function, os.getpid(), writer))
+        self._received: list[T | GradwireError] = []
+        with writer:
+            self._process.start()
 
-        try:
-            for child in children:
-                child.start()
-            with signals.handled(forward):
-                outcomes = _supervise(children, reader)
-        finally:
-            for child in children:
-                if child.pid:
-                    child.kill()
-                    child.join()
-    if len(outcomes) < processes:
-        codes = ", ".join(f"rank {rank}: {ending(child.exitcode)}" for rank, child in enumerate(children))
-        raise TransportError(f"the run has failed ({codes}).")
-    if outcomes[0]:
-        raise outcomes[0]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    @property
+    def answered(self) -> bool:
+        """Whether the function has returned, or raised a `GradwireError`."""
+        if not self._pipe.closed and self._pipe.poll():
+            with self._pipe, suppress(EOFError, OSError):
+                self._received.append(self._pipe.recv())
+        return bool(self._received)
+
+    @property
+    def exited(self) -> bool:
+        """Whether the process has ended, with or without an answer."""
+        return self._process.exitcode is not None
+
+    @property
+    def done(self) -> bool:
+        """Whether `result` has something to return or to raise."""
+        exited = self.exited  # read first, so that an answer sent just before the exit is not missed
+        return self.answered or exited
+
+    def result(self) -> T:
+        """Wait for what the function returns. Raises its `GradwireError`, or `ChildProcessError` if it died."""
+        while not self.done:
+            wait([self])
+        self._process.join(_EXIT_SECONDS)
+        self.kill()
+        if not self._received:
+            raise ChildProcessError(f"its process died ({self.describe_exit()})")
+        if isinstance(answer := self._received[0], GradwireError):
+            raise answer
+        return answer
+
+    def describe_exit(self) -> str:
+        """How the process ended, such as "killed by SIGKILL" or "exit code 1"."""
+        code = self._process.exitcode
+        return f"killed by {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
+
+    def send_signal(self, number: int) -> None:
+        """Signal the process, unless it has ended."""
+        if self._process.pid and not self.exited:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    def kill(self) -> None:
+        """End the process, unless it has ended."""
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
 
 
-def _supervise(
-    children: list[multiprocessing.context.ForkProcess], reader: Connection
-) -> dict[int, GradwireError | None]:
-    """What each rank said as it ended in good order. Once one has gone otherwise, the rest get little time."""
-    outcomes, deadline = dict[int, GradwireError | None](), float("inf")
-    while time.monotonic() < deadline:
-        gone = {rank for rank, child in enumerate(children) if child.exitcode is not None}
-        while reader.poll():
-            outcomes.update([reader.recv()])
-        if len(gone) == len(children):
-            break
-        if gone - outcomes.keys():
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        wait([reader, *(child.sentinel for rank, child in enumerate(children) if rank not in gone)], 0.2)
-    return outcomes
+def wait(children: Collection[Child[T]]) -> None:
+    """Sleep until one of the children answers or exits, for at most `POLL_SECONDS`."""
+    pipes = [child._pipe for child in children if not child._pipe.closed]
+    connection.wait([*pipes, *(child._process.sentinel for child in children)], POLL_SECONDS)
 
 
-def settle(parent: int) -> None:
-    """In a process that was just forked: compute on one thread, and die when the parent does."""
+def _call_in_child(function: Callable[[], object], parent: int, pipe: connection.Connection) -> None:
     set_parent_death_signal = 1
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
     if os.getppid() != parent:
-        os._exit(1)
+        os._exit(exits.FAILED)
     torch.set_num_threads(1)
-
-
-def _child(
-    rank: int, size: int, meeting: Path, parent: int, timeout_seconds: float, work: Work, outcome: Connection
-) -> None:
-    settle(parent)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    watchdog, error = Watchdog(rank, timeout_seconds), None
+    os.environ.pop("PMI_FD", None)  # mpirun did not start it, so its death must not be reported to mpirun
     try:
-        with watchdog.guarding():
-            store = dist.FileStore(str(meeting / "store"), size)
-            transport = Distributed.start("cpu", store=store, rank=rank, world_size=size)
-            watchdog.follow(transport)
-            work(transport, watchdog)
-    except GradwireError as raised:
-        error = raised
-    outcome.send((rank, None if rank else error))
+        pipe.send(function())
+    except GradwireError as error:
+        pipe.send(error)
+    except KeyboardInterrupt:
+        os._exit(exits.INTERRUPTED)
 
 
-def ending(code: int | None) -> str:
-    """How a process ended, from its exit code."""
-    return f"killed by {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
+def fork_ranks(count: int, timeout_seconds: float, function: RankFunction) -> None:
+    """Call `function` on `count` new processes, joined by gloo. An error that they all raise is raised here."""
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as folder, ExitStack() as stack:
+        call = partial(_call_as_rank, function, Path(folder), count, timeout_seconds)
+        ranks = [stack.enter_context(Child(partial(call, rank))) for rank in range(count)]
+        _supervise(ranks)
+    if not all(child.answered for child in ranks):
+        endings = ", ".join(f"rank {rank}: {child.describe_exit()}" for rank, child in enumerate(ranks))
+        raise TransportError(f"the run has failed ({endings}).")
+    ranks[0].result()
+
+
+def _supervise(ranks: list[Child[None]]) -> None:
+    """Pass signals on to the ranks until all have exited, or one has died and the others have had their grace."""
+
+    def forward(number: int) -> None:
+        for child in ranks:
+            child.send_signal(number)
+
+    deadline = float("inf")
+    with signals.noted(impatient=True, forward=forward):
+        while time.monotonic() < deadline:
+            running = [child for child in ranks if not child.exited]
+            if [child for child in ranks if not child.answered and child not in running]:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if not running:
+                return
+            wait(running)
+
+
+def _call_as_rank(function: RankFunction, folder: Path, size: int, timeout_seconds: float, rank: int) -> None:
+    watchdog = Watchdog(rank, timeout_seconds)
+    with watchdog.guarding():
+        transport = Distributed.start_on_this_host(folder, rank, size)
+        watchdog.follow(transport)
+        function(transport, watchdog)

@@ -1,4 +1,4 @@
-"""What this machine gives a job, within the limits of its container or its batch system."""
+"""The cores, memory and file size that a job may use, within the limits of its container or its batch system."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def memory_bytes() -> int:
 
 
 def process_memory_left() -> float:
-    """What `ulimit -v` and `ulimit -d` let this process, or one like it, allocate beyond what it has."""
+    """The bytes that `ulimit -v` and `ulimit -d` still let this process allocate."""
     used = psutil.Process().memory_info()
     return min(_ulimit("RLIMIT_AS") - used.vms, _ulimit("RLIMIT_DATA") - getattr(used, "data", 0))
 
@@ -39,7 +39,7 @@ def _ulimit(name: str) -> float:
 
 
 def _limits(name: str) -> list[list[str]]:
-    """A limit of this process's control group and of each above it, where one is set."""
+    """Read a limit from this process's control group and from each group above it that sets one."""
     found = []
     with suppress(OSError):
         own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 2.0  # for a rank to end by itself after a failure
 
 
 def claim(folder: Path | str | None, message: str) -> bool:
-    """Record a failure, unless another came first and probably caused it."""
+    """Record a failure in a folder. Gives False if another came first, and probably caused this one."""
     try:
         if folder:
             with open(Path(folder, FAILURE), "x", encoding="utf-8", errors="replace") as file:
@@ -36,7 +36,7 @@ def claim(folder: Path | str | None, message: str) -> bool:
 
 
 def cause(folder: Path | str) -> str:
-    """The failure that was claimed in this folder, if there is one."""
+    """Read the failure that was recorded in this folder. It is empty if there is none."""
     try:
         return Path(folder, FAILURE).read_text("utf-8", "replace").strip()
     except OSError:
@@ -44,79 +44,86 @@ def cause(folder: Path | str) -> str:
 
 
 class Sentinel:
-    """Each line on the pipe is JSON, and sets some of: rank, timeout, job, folder, attempt, writes, announced, done."""
+    """Watches one rank, which sends its settings on the pipe as lines of JSON.
+
+    They set `rank`; `timeout`, in seconds; the `sweep`'s and the run's `folder`; the run's `attempt`; whether
+    the rank `writes` the log; whether it has `announced` a failure itself; and whether it is `done`.
+    """
 
     def __init__(self, pid: int, pipe: int, memory: int, launcher: int | None = None) -> None:
         self._pid, self._pipe, self._launcher = pid, pipe, launcher
         self._slots = memoryview(mmap.mmap(memory, 0)).cast("q")
-        self._told: dict[str, Any] = {"rank": 0, "timeout": 0, "folder": None, "done": False}
+        self._settings: dict[str, Any] = {"rank": 0, "timeout": 0, "folder": None, "done": False}
 
     def watch(self) -> None:
         """Return when the rank has gone, or no longer needs watching."""
         text, seen, idle, since_failure = b"", (0, 0), 0.0, 0.0
-        while not self._told["done"]:
+        while not self._settings["done"]:
             if select.select([self._pipe], [], [], TICK_SECONDS)[0]:
                 if not (data := os.read(self._pipe, 65536)):
-                    return self._gone()
+                    return self._rank_died()
                 *lines, text = (text + data).split(b"\n")
                 for line in lines:
-                    self._told |= json.loads(line)
+                    self._settings |= json.loads(line)
                 idle = 0.0
                 continue
             if os.getppid() != self._pid:  # a child of the rank may hold the pipe open
-                return self._gone()
+                return self._rank_died()
             # While a rank waits for the others it only has to be alive. Ticks are counted, and not the
             # clock's time, so that a job that was suspended as a whole is not taken for stalled.
             progress = (self._slots[BEATS], self._slots[PULSE] * self._slots[WAITING])
             seen, idle = progress, idle + TICK_SECONDS if progress == seen else 0.0
-            if 0 < self._told["timeout"] <= idle:
-                self._stalled()
+            if 0 < self._settings["timeout"] <= idle:
+                self._rank_stalled()
             since_failure += TICK_SECONDS * bool(self._failure())
             if since_failure > _GRACE_SECONDS:
                 self._kill(signal.SIGKILL)
         return None
 
-    def _stalled(self) -> None:
+    def _rank_stalled(self) -> None:
+        rank, timeout = self._settings["rank"], self._settings["timeout"]
         self._announce(
-            f"rank {self._told['rank']} has made no progress for {self._told['timeout']:g} s{self._place()}. "
+            f"rank {rank} has made no progress for {timeout:g} s{self._round_and_worker()}. "
             "If it is only slow, raise `timeout`."
         )
         self._kill(signal.SIGUSR2)  # it prints its stack
         time.sleep(TICK_SECONDS)
         self._kill(signal.SIGKILL)
-        self._told["timeout"] = 0
+        self._settings["timeout"] = 0
 
-    def _gone(self) -> None:
-        self._announce(f"rank {self._told['rank']} exited or was killed{self._place()}.")
-        if self._launcher is not None and self._told.get("first"):
+    def _rank_died(self) -> None:
+        self._announce(f"rank {self._settings['rank']} exited or was killed{self._round_and_worker()}.")
+        if self._launcher is not None and self._settings.get("first"):
             # If a rank exits with 0, MPICH's mpirun ends the others and reports success. This is PMI's abort.
             time.sleep(TICK_SECONDS)  # it drops output that it has not forwarded yet
             with suppress(OSError):
                 os.write(self._launcher, b"cmd=abort exitcode=1\n")
-        if self._told["folder"] and self._told["writes"]:
+        if self._settings["folder"] and self._settings["writes"]:
             from gradwire.storage.log_writer import mark_failed
 
             mark_failed(
-                Path(self._told["folder"]), self._told["attempt"], self._failure() or "a rank has died."
+                Path(self._settings["folder"]),
+                self._settings["attempt"],
+                self._failure() or "a rank has died.",
             )
 
     def _announce(self, message: str) -> None:
-        first = claim(self._told.get("job"), message) and claim(self._told["folder"], message)
-        if first and not self._told.get("announced"):
-            self._told["announced"] = self._told["first"] = True
+        first = claim(self._settings.get("sweep"), message) and claim(self._settings["folder"], message)
+        if first and not self._settings.get("announced"):
+            self._settings["announced"] = self._settings["first"] = True
             with suppress(OSError):
                 os.write(2, f"gradwire: {message}\n".encode())
 
-    def _place(self) -> str:
+    def _round_and_worker(self) -> str:
         round, worker = self._slots[ROUND], self._slots[WORKER]
-        if self._told.get("job") and not self._told["folder"]:
+        if self._settings.get("sweep") and not self._settings["folder"]:
             return ""
         return (f" in round {round}" if round else " before the first round") + (
             f", while it ran worker {worker}" if worker >= 0 else ""
         )
 
     def _failure(self) -> str:
-        causes = map(cause, filter(None, (self._told["folder"], self._told.get("job"))))
+        causes = map(cause, filter(None, (self._settings["folder"], self._settings.get("sweep"))))
         return next(filter(None, causes), "")
 
     def _kill(self, number: int) -> None:

@@ -1,41 +1,36 @@
-"""Signals that ask a run to stop. They only set a flag: the processes agree on it between rounds."""
+"""Signals that ask a run to stop. They are only recorded: the processes agree on them between rounds."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-_noting: list[list[int]] = []  # a sweep must hear of a signal that comes during one of its runs
+_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_open_lists: list[list[int]] = []  # a sweep must hear of a signal that comes during one of its runs
 
 
 @contextmanager
-def handled(handler: Callable[[int], None]) -> Iterator[None]:
-    """Call `handler` with the number of each stopping signal. Only the main thread can."""
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        before = {number: signal.signal(number, lambda got, _: handler(got)) for number in STOPPING}
+def noted(impatient: bool, forward: Callable[[int], None] | None = None) -> Iterator[list[int]]:
+    """Collect the stopping signals that arrive during the block in a list, and pass each to `forward`.
+
+    If `impatient`, a second Ctrl-C raises `KeyboardInterrupt`. Only the main thread can receive signals.
+    """
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if impatient and number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        for each in _open_lists:
+            each.append(number)
+        if forward:
+            forward(number)
+
+    _open_lists.append(received)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in _STOPPING if in_main_thread}
     try:
-        yield
+        yield received
     finally:
         for number, old in before.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
-
-
-@contextmanager
-def noted(impatient: bool) -> Iterator[list[int]]:
-    """A list of the signals so far. If `impatient`, a second Ctrl-C does not wait for the round's end."""
-    received: list[int] = []
-
-    def note(number: int) -> None:
-        if impatient and number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        for each in _noting:
-            each.append(number)
-
-    _noting.append(received)
-    try:
-        with handled(note):
-            yield received
-    finally:
-        _noting[:] = [each for each in _noting if each is not received]
+        _open_lists[:] = [each for each in _open_lists if each is not received]

@@ -1,4 +1,4 @@
-"""A rank's side of the watch over a job of several processes. sentinel.py is the other side."""
+"""Ending the whole job when one rank raises, dies or stalls. This runs in the rank, and sentinel.py beside it."""
 
 import faulthandler
 import json
@@ -27,7 +27,10 @@ _SHORTEST_SETUP_SECONDS = 120.0  # and at least this long
 
 
 class Watchdog:
-    """Each timed block and each worker is a sign of progress, so a round may take as long as it needs."""
+    """Starts this rank's sentinel, and reports the rank's progress to it.
+
+    Each timed block and each worker counts as progress, so a round may take longer than the timeout.
+    """
 
     def __init__(self, rank: int, timeout_seconds: float) -> None:
         self._rank, self._timeout = rank, float(timeout_seconds)
@@ -59,7 +62,7 @@ class Watchdog:
         self._transport, transport.on_waiting = transport, self._waiting
 
     def arm(self, sim: Simulation, folder: Path, attempt: str, writes: bool) -> None:
-        """Training begins. `writes` says whether this rank keeps the log."""
+        """Apply the timeout to a run's training from now on. `writes` says whether this rank keeps the log."""
 
         def running(worker: int | None) -> None:
             self._slots[ROUND], self._slots[WORKER] = sim.round, -1 if worker is None else worker
@@ -69,18 +72,18 @@ class Watchdog:
         self._folder = folder.absolute()
         self._tell(folder=str(self._folder), attempt=attempt, writes=writes, timeout=self._timeout)
 
-    def join(self, folder: Path) -> None:
-        """In a job of many runs, a rank's death is also announced in this folder, and ends all the ranks."""
-        self._tell(job=str(folder.absolute()))
+    def join_sweep(self, folder: Path) -> None:
+        """Record a rank's death in the sweep's `folder` too, so that it ends the ranks of the other runs."""
+        self._tell(sweep=str(folder.absolute()))
 
-    def release(self) -> None:
-        """The run is over, and the job goes on."""
+    def end_run(self) -> None:
+        """Forget the run that has ended, and keep watching until a sweep's next run."""
         self._folder, self._slots[ROUND], self._slots[WORKER] = None, 0, -1
         self._tell(folder=None)
         self.relax()
 
     def relax(self) -> None:
-        """Allow the long steps of setting up a run, or of closing it."""
+        """Lengthen the timeout, for the slow steps of setting up a run or of closing it."""
         self._tell(timeout=self._timeout and max(_SETUP_TIMEOUTS * self._timeout, _SHORTEST_SETUP_SECONDS))
 
     @contextmanager
@@ -91,7 +94,7 @@ class Watchdog:
         except BaseException as error:
             if isinstance(error, GradwireError) and error.everywhere:
                 raise
-            if not any("rank" in note for note in getattr(error, "__notes__", ())):
+            if not hasattr(error, "__notes__"):  # the engine's notes name the rank already
                 error.add_note(f"Raised on rank {self._rank}.")
             self._tell(announced=True)
             if isinstance(error, LostContact):
@@ -132,7 +135,7 @@ class Watchdog:
 
 
 def _launcher_socket() -> list[int]:
-    """MPICH's line to this rank, if it is open. The sentinel keeps it, to have the last word on it."""
+    """Find MPICH's socket to this rank, through which the sentinel can abort the job after the rank's death."""
     with suppress(KeyError, ValueError, OSError):
         if stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode):
             return [int(os.environ["PMI_FD"])]

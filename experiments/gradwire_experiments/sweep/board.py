@@ -27,20 +27,20 @@ _POST_SECONDS, _LOOK_SECONDS = 0.5, 0.1
 
 
 class Board:
-    """Runs are known by their place in the job's queue."""
+    """Holds a file for each run that has been taken, named by the run's number in the queue."""
 
     def __init__(self, folder: Path, count: int) -> None:
         self.folder, self._count, self._next = folder, count, 0
         self._notes: dict[int, Note] = {}
 
     def clear(self) -> None:
-        """Begin afresh, whatever a job that was killed has left."""
+        """Empty the board of what a killed job may have left."""
         shutil.rmtree(self.folder, ignore_errors=True)
         with files.writing(self.folder):
             (self.folder / sentinel.FAILURE).parent.mkdir(parents=True)
 
     def take(self) -> int | None:
-        """A run that no other process has. None if there is none left, or the sweep is stopping."""
+        """Claim the next free run, and give its number. None if there is none left, or the sweep is stopping."""
         while self._next < self._count and not self.stop_signal():
             number, self._next = self._next, self._next + 1
             with files.writing(self.folder), suppress(FileExistsError):
@@ -49,14 +49,14 @@ class Board:
         return None
 
     def post(self, number: int, note: Note) -> None:
-        """Say how a run stands."""
+        """Replace the note on a run."""
         partial = self.folder / f"{number}.partial"
         with files.writing(self.folder):
             partial.write_text(json.dumps(note))
             partial.replace(self.folder / str(number))
 
     def notes(self) -> dict[int, Note]:
-        """The latest note on each run that has been taken. They are taken in order."""
+        """Read the latest note on each run that has been taken. Runs are taken in order."""
         for number in range(self._count):
             known = self._notes.get(number, {"status": "running"})
             if known["status"] == "running":
@@ -81,8 +81,8 @@ class Board:
             return 0
 
 
-class Poster(Progress):
-    """Puts one run's progress on the board, and brings the request to stop back."""
+class BoardProgress(Progress):
+    """Posts one run's progress on the board, and tells the run when the sweep is stopping."""
 
     def __init__(self, board: Board, number: int) -> None:
         self._board, self._number = board, number

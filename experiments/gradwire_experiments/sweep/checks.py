@@ -13,10 +13,10 @@ from gradwire.simulation import Simulation
 from gradwire.storage.log import Log, has_log, read_log
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import limits
+from gradwire_experiments.processes.forking import Child
 from gradwire_experiments.results.labels import flatten
-from gradwire_experiments.sweep.forked import Child
 from gradwire_experiments.sweep.grid import Point
-from gradwire_experiments.sweep.work import Datasets
+from gradwire_experiments.sweep.queue import Datasets
 from gradwire_experiments.training import continuing, estimate, inputs, job
 from gradwire_experiments.training.folder import check_length, is_finished
 from gradwire_experiments.training.process_count import process_count
@@ -46,7 +46,7 @@ def try_all(
     world: Transport,
     tick: Callable[[], None],
 ) -> list[Trial]:
-    """The ranks share the trials. Runs that differ only in seed and learning rate need just one.
+    """Set the runs up on trial, shared among the ranks. Runs that differ only in seed and learning rate share one.
 
     If `forks`, each trial is forked, so that it leaves no trace in what the runs will start from.
     `processes` is how many each run gets, if that is settled.
@@ -92,11 +92,8 @@ def _try(alike: Runs, datasets: Datasets, forks: bool, processes: int | None) ->
     try:
         if not forks:
             return _set_up(alike, datasets.unforked(config), processes)
-        child = Child(partial(_set_up, alike, datasets.of(config), processes))
-        try:
+        with Child(partial(_set_up, alike, datasets.of(config), processes)) as child:
             return child.result()
-        finally:
-            child.kill()
     except ChildProcessError as error:
         raise GradwireError(f"the run {folder.name} cannot be set up: {error}. No run has started.") from None
     except Exception as error:

@@ -25,12 +25,12 @@ _MOST_BARS = 12
 
 
 def tally(statuses: Iterable[str]) -> str:
-    """Such as "10 finished, 2 diverged"."""
+    """Count the runs of each status, as in "10 finished, 2 diverged"."""
     return ", ".join(f"{count:,} {status}" for status, count in Counter(statuses).most_common())
 
 
 class Display:
-    """On standard error. If `quiet`, it shows warnings alone."""
+    """Shows the board's notes on standard error. If `quiet`, it shows only their warnings."""
 
     def __init__(self, board: Board, folders: Sequence[Path], quiet: bool) -> None:
         self._board, self._folders, self._quiet = board, folders, quiet
@@ -42,7 +42,7 @@ class Display:
 
     @contextmanager
     def showing(self, heading: str) -> Iterator[None]:
-        """The sweep takes place within this."""
+        """Print the heading, and keep the display open during the block."""
         if not self._quiet:
             self._say(heading)
             if sys.stderr.isatty():
@@ -73,7 +73,7 @@ class Display:
         if self._quiet:
             return
         going = {number: note for number, note in notes.items() if note["status"] == "running"}
-        done = len(self._told) + sum(map(_share, going.values()))
+        done = len(self._told) + sum(map(_share_done, going.values()))
         left = (now - self._start) * (len(self._folders) / done - 1) if done >= 0.01 else None
         text = f"{len(self._told):,} of {len(self._folders):,} runs done, {len(going):,} running"
         text += "" if left is None else f", about {Seconds.of(max(round(left), 1)).brief()} left"
@@ -113,8 +113,8 @@ class Display:
             print(printable(text), file=sys.stderr, flush=True)
 
 
-def _share(note: Note) -> float:
-    """Of the rounds that were left when this job took the run."""
+def _share_done(note: Note) -> float:
+    """The share that is done of the rounds that were left when this job took the run."""
     if "round" not in note:
         return 0.0
     return float((note["round"] - note["first_round"]) / max(note["rounds"] - note["first_round"], 1))

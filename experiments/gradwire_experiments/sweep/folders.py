@@ -54,7 +54,7 @@ def assign(points: list[Point], out: Path) -> list[Outcome]:
 
 
 def defaults(points: list[Point]) -> Defaults:
-    """Of the keys of all the points' configs."""
+    """The default value of each key in any of the points' configs."""
     return merged(schema.defaults(point.table) for point in points)
 
 

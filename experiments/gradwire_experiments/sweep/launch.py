@@ -25,7 +25,7 @@ from gradwire_experiments.sweep.display import Display, tally
 from gradwire_experiments.sweep.folders import SETTLED, Outcome, assign, defaults
 from gradwire_experiments.sweep.grid import Point, SweepLike
 from gradwire_experiments.sweep.parts import part_of
-from gradwire_experiments.sweep.work import Datasets, Job
+from gradwire_experiments.sweep.queue import Datasets, RunQueue
 from gradwire_experiments.training import folder, ranks
 
 
@@ -108,7 +108,7 @@ class _Sweep:
         waiting = [n for n, state in enumerate(states) if state.status not in SETTLED]
         if self._forks:
             forked.warm_up([self._points[n].config for n in waiting])
-        # Those that are done too: they must have had the data that the others will.
+        # Finished runs are tried too, because they must have had the same data as the others.
         runs = [(point, state.folder) for point, state in zip(self._points, states, strict=True)]
         each = request.procs_per_run or (1 if self._watchdog or not self._forks else None)
         trials = checks.try_all(runs, self._datasets, self._forks, each, world, self._check_signals)
@@ -130,7 +130,7 @@ class _Sweep:
         with ExitStack() as stack:
             self._on_first("opening the sweep", lambda: self._open(out, states, board, stack))
             if queue:
-                self._work(board, queue, states, trials, self._heading(out, len(own), len(queue)))
+                self._do_runs(board, queue, states, trials, self._heading(out, len(own), len(queue)))
             # A network file system may show a rank the others' notes late, but never its own.
             views = world.share("closing the sweep", (board.notes(), board.stop_signal()))
             notes = {n: note for seen, _ in views for n, note in seen.items() if note["status"] != "running"}
@@ -157,7 +157,9 @@ class _Sweep:
         if self._watchdog and any(point.config.pipeline for point in self._points):
             problem = "is swept without a launcher, which starts each run's stages. For several machines, use --part."
             raise ConfigError(problem, "pipeline")
-        can_fork, each = forked.possible(_configs(self._points)), request.procs_per_run or 1
+        placements = {(point.config.device, point.config.threads) for point in self._points}
+        can_fork = all(forking.can_fork(*placement, for_sweep=True) for placement in placements)
+        each = request.procs_per_run or 1
         total = size if self._watchdog else request.procs or each
         if total % each:
             raise ConfigError(f"is {each}, which does not divide the {total} processes.", "--procs-per-run")
@@ -180,7 +182,7 @@ class _Sweep:
             out, {state.folder.name: point.table for state, point in pairs}, defaults(self._points)
         )
 
-    def _work(
+    def _do_runs(
         self, board: Board, queue: list[int], states: list[Outcome], trials: list[checks.Trial], heading: str
     ) -> None:
         request, world, watchdog = self._request, self._world, self._watchdog
@@ -188,32 +190,31 @@ class _Sweep:
         display = Display(board, folders, quiet=not request.progress)
         slots, each = 1, request.procs_per_run or 1
         if watchdog:
-            watchdog.join(board.folder)
+            watchdog.join_sweep(board.folder)
         elif self._forks:
             slots, each = checks.shape(trials, len(queue), request.procs, request.procs_per_run)
 
         def tick() -> None:
             if self._received:
                 board.stop(self._received[0])
-            if world.on_waiting:
-                world.on_waiting(False)  # a sign of life for the watchdog
+            self._report_progress()
             if world.rank == 0:
                 display.refresh()
 
-        job = Job([self._points[n].config for n in queue], folders, board, tick, request.procs_per_run)
+        runs = RunQueue([self._points[n].config for n in queue], folders, board, tick, request.procs_per_run)
         at_once = min(world.size // each if watchdog else slots, len(queue))
         heading += f", {at_once:,} at a time" + f" on {each} processes each" * (each > 1)
         with ExitStack() as stack:
             if world.rank == 0:
                 stack.enter_context(display.showing(heading))
             if self._forks:
-                forked.work_through(job, self._datasets, slots, each)
+                forked.do_runs(runs, self._datasets, slots, each)
             else:
-                teams.work_through(job, self._datasets, teams.split(world, each), watchdog)
-            # Asleep, where a collective would keep a core busy until the last run ends.
+                teams.do_runs(runs, self._datasets, teams.split(world, each), watchdog)
+            # Sleep here, because a collective would keep a core busy until the last run ends.
             while any(note["status"] == "running" for note in board.notes().values()):
                 tick()
-                time.sleep(forked.TICK_SECONDS)
+                time.sleep(forking.POLL_SECONDS)
             world.share("the end of the runs", None)
 
     def _heading(self, out: Path, own: int, waiting: int) -> str:
@@ -221,11 +222,16 @@ class _Sweep:
         done = f", {own - waiting:,} of them done already" * (waiting < own)
         return f"{own:,} run{'s' * (own > 1)}{part} into {out}{done}"
 
-    def _check_signals(self) -> None:
+    def _report_progress(self) -> None:
+        """Show the watchdog that this rank has not stalled."""
         if self._world.on_waiting:
             self._world.on_waiting(False)
+
+    def _check_signals(self) -> None:
+        self._report_progress()
         if self._received:
             raise Interrupted(f"stopped by {signal.Signals(self._received[0]).name} before any run started.")
 
-    def _on_first(self, step: str, work: Callable[[], Any]) -> Any:
-        return self._world.agree(step, lambda: None if self._world.rank else work())[0]
+    def _on_first(self, step: str, function: Callable[[], Any]) -> Any:
+        """Call `function` on rank 0, and give every rank its result or its error."""
+        return self._world.agree(step, lambda: None if self._world.rank else function())[0]

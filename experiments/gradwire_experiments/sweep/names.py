@@ -9,7 +9,7 @@ _LONGEST_NAME = 120
 
 
 def name_of(chosen: Mapping[str, Any]) -> str:
-    """Such as `powersgd-rank=2-ef,lr=0.1,seed=0`: safe in a shell and on any file system."""
+    """Make a name such as `powersgd-rank=2-ef,lr=0.1,seed=0`, which is safe in a shell and on any file system."""
     lasts = [key.rpartition(".")[2] for key in chosen]
     words = [key if lasts.count(last) > 1 else last for key, last in zip(chosen, lasts, strict=True)]
     parts = [_word(word, value) for word, value in zip(words, chosen.values(), strict=True)]

@@ -7,7 +7,7 @@ from gradwire.errors import ConfigError
 
 
 def part_of(text: str | None) -> tuple[int, int]:
-    """Which of how many parts of the sweep this job does, from 1: as `K/N` says, or else Slurm's job array."""
+    """Give this job's part, from 1, and the number of parts: from the text `K/N`, or else from Slurm's job array."""
     if text is not None:
         own, _, count = (word.strip() for word in text.partition("/"))
         if not (own.isdecimal() and count.isdecimal() and len(text) < 20 and 1 <= int(own) <= int(count)):

@@ -1,4 +1,4 @@
-"""Runs done in the job's own processes: by a team of ranks together, or where a process cannot fork."""
+"""Doing a sweep's runs without forking: each in one of the job's own processes, or in a team of its ranks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,14 +11,12 @@ from torch import Tensor
 from gradwire.comm.transport import Alone, Transport
 from gradwire.errors import LostContact
 from gradwire_experiments.processes.watchdog import Watchdog
-from gradwire_experiments.sweep.board import Poster
-from gradwire_experiments.sweep.work import Datasets, Ending, Job, attempt
+from gradwire_experiments.sweep.board import BoardProgress
+from gradwire_experiments.sweep.queue import Datasets, Ending, RunQueue, attempt
 from gradwire_experiments.training.runner import execute
 
 if TYPE_CHECKING:
     from gradwire.storage.table import Rows
-
-_LEFT = "another rank has left the run."
 
 
 def split(world: Transport, size: int) -> Transport:
@@ -26,7 +24,7 @@ def split(world: Transport, size: int) -> Transport:
     return world.divided([rank // size for rank in range(world.size)]) if size > 1 else Alone()
 
 
-class Leavable(Transport):
+class LeavableTeam(Transport):
     """A team for one run. Before each exchange the ranks say whether they are still there.
 
     So a rank whose run has raised an error can leave, and the others follow it where they would wait for ever.
@@ -38,7 +36,7 @@ class Leavable(Transport):
         self.device, self.on_waiting = team.device, team.on_waiting
 
     def leave(self) -> None:
-        """Every rank calls this once the run is over for it."""
+        """Tell the others that this rank has left the run. Every rank calls this, however the run ended."""
         with suppress(LostContact), self._blocked():
             self._roll_call(leaving=True)
 
@@ -47,7 +45,7 @@ class Leavable(Transport):
             own = torch.tensor([leaving], dtype=torch.uint8, device=self.device)
             self._left = bool(self._team._all_gather(own, [1] * self.size).any())
         if self._left:
-            raise LostContact(_LEFT)
+            raise LostContact("another rank has left the run.")
 
     def _all_to_all(self, parts: list[Tensor], sizes: Sequence[int]) -> Tensor:
         self._roll_call()
@@ -62,40 +60,47 @@ class Leavable(Transport):
         return self._team._all_reduce(values)
 
 
-def work_through(job: Job, datasets: Datasets, team: Transport, watchdog: Watchdog | None) -> None:
+def do_runs(queue: RunQueue, datasets: Datasets, team: Transport, watchdog: Watchdog | None) -> None:
     """Do one run after another until the board has no more. The team's first rank takes them."""
     while True:
-        job.tick()
-        number = team.share("taking a run", None if team.rank else job.board.take())[0]
+        queue.tick()
+        number = team.share("taking a run", None if team.rank else queue.board.take())[0]
         if number is None:
             return
-        transport = Leavable(team)
-        own = attempt(partial(_run, job, number, datasets, transport, watchdog), job.folders[number])
+        transport = LeavableTeam(team)
+        own = attempt(partial(_run, queue, number, datasets, transport, watchdog), queue.folders[number])
         transport.leave()
         endings = team.share("ending a run", own)
         if watchdog:
-            watchdog.release()
+            watchdog.end_run()
         if team.rank == 0:
-            job.end(number, max(endings, key=_tells_the_cause))
+            queue.end(number, max(endings, key=_tells_the_cause))
 
 
-def _run(job: Job, number: int, datasets: Datasets, team: Transport, watchdog: Watchdog | None) -> None:
-    config = job.configs[number]
+def _run(
+    queue: RunQueue, number: int, datasets: Datasets, team: Transport, watchdog: Watchdog | None
+) -> None:
+    config = queue.configs[number]
     execute(
-        config, job.folders[number], team, _Ticking(job, number), watchdog, data=datasets.unforked(config)
+        config,
+        queue.folders[number],
+        team,
+        _TickingProgress(queue, number),
+        watchdog,
+        data=datasets.unforked(config),
     )
 
 
 def _tells_the_cause(ending: Ending) -> tuple[bool, bool]:
-    return ending[0] == "failed", not ending[1].startswith(_LEFT)
+    return ending.status == "failed", not ending.lost_contact
 
 
-class _Ticking(Poster):
-    """The process that trains is also the one that draws the display."""
+class _TickingProgress(BoardProgress):
+    """Also ticks after each round, because the process that trains is the one that draws the display."""
 
-    def __init__(self, job: Job, number: int) -> None:
-        super().__init__(job.board, number)
-        self._tick: Callable[[], None] = job.tick
+    def __init__(self, queue: RunQueue, number: int) -> None:
+        super().__init__(queue.board, number)
+        self._tick: Callable[[], None] = queue.tick
 
     def update(self, rows: "Rows") -> None:
         super().update(rows)

@@ -16,7 +16,8 @@ def process_count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
     fewest, cohort = job.fewest_processes(sim), sim.settings.cohort_size
     check_count("--procs", asked)
-    if (asked or fewest) > 1 and not can_fork(sim):
+    forkable = can_fork(sim.settings.device, sim.settings.threads)
+    if (asked or fewest) > 1 and not forkable:
         if asked:
             raise ConfigError(CANNOT_FORK, "--procs")
         raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {CANNOT_FORK}")
@@ -24,10 +25,10 @@ def process_count(sim: Simulation, asked: int | None) -> int:
         job.check_processes(sim, asked)
         return asked
     if sim.dispatcher.xla:
-        return max(min(xla.chips(), cohort), 1) if can_fork(sim) else 1
+        return max(min(xla.chips(), cohort), 1) if forkable else 1
     steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.shards.size(0))
     flops = cohort * steps * (_BATCH_FLOPS + size * sim.profile.training_flops)
-    if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
+    if not forkable or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
         return fewest
     turns = -(-cohort // max(min(limits.cores() // job.stages(sim), cohort), 1))
     return max(-(-cohort // turns) * job.stages(sim), fewest)  # more would not shorten the longest queue

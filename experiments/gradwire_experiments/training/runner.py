@@ -111,7 +111,7 @@ def start(
             _train(config, sim, place, progress, transport, None)
             return place
         try:
-            forking.fork(needs.processes, config.timeout, partial(_train, config, sim, place, progress))
+            forking.fork_ranks(needs.processes, config.timeout, partial(_train, config, sim, place, progress))
         except TransportError as error:
             # Rank 0's sentinel does this too, but perhaps only after this process has exited.
             folder.log_failure(place, sentinel.cause(place) or str(error))

@@ -1,9 +1,7 @@
 """Calling a function in fresh processes, which share nothing with this one and are joined by gloo."""
 
 import multiprocessing
-import os
 import pickle
-import socket
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from gradwire.comm.transport import Alone, Distributed, Transport
 from gradwire.errors import TransportError
@@ -26,7 +23,7 @@ _SLOW = ("pytest", "typer", "dp_accounting", "torch._dynamo")
 
 
 def in_fresh_processes(count: int, function: Callable[[Transport], T], trains: bool) -> list[T]:
-    """What `function` returns on each rank. It must be possible to pickle it. An exception is a `Fault`."""
+    """Call a picklable `function` on `count` ranks, and give their results. An exception becomes a `Fault`."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":
         slow = _SLOW[-1:] * trains + tuple(name for name in _SLOW if name in sys.modules)
@@ -47,15 +44,11 @@ def in_fresh_processes(count: int, function: Callable[[Transport], T], trains: b
 
 
 def _call(function: Callable[[Transport], object], rank: int, count: int, folder: Path) -> bytes:
-    """Pickled here, because the pool would send tensors as shared memory that ends with this process."""
+    """Give one rank's outcome, pickled: the pool would send tensors as shared memory that ends with this process."""
     torch.set_num_threads(1)
     transport: Transport = Alone()
     if count > 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = next(
-            n for _, n in socket.if_nameindex() if n.lower().startswith("lo")
-        )
-        store = dist.FileStore(str(folder / "store"), count)
-        transport = Distributed.start("cpu", store=store, rank=rank, world_size=count)
+        transport = Distributed.start_on_this_host(folder, rank, count)
         transport.share("the start", None)  # a rank that left at once would break the others' set-up
     try:
         return pickle.dumps((function(transport), "", False))

@@ -24,5 +24,5 @@ def test_only_a_rank_that_has_gone_is_reported_as_lost(tmp_path):
         os._exit(0)
 
     with pytest.raises(TransportError, match="the run has failed"):
-        forking.fork(2, 60, work)
+        forking.fork_ranks(2, 60, work)
     assert (tmp_path / "seen").read_text() == "RuntimeError [2.0, 2.0] LostContact"

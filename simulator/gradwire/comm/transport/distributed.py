@@ -1,11 +1,13 @@
 """torch.distributed: gloo on the CPU, NCCL on CUDA."""
 
 import atexit
+import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
@@ -47,6 +49,13 @@ class Distributed(Transport):
         transport = cls()
         atexit.register(transport.close)  # or gloo's threads may abort the process as it ends
         return transport
+
+    @classmethod
+    def start_on_this_host(cls, folder: Path, rank: int, size: int) -> Self:
+        """Start gloo over the loopback interface. The processes find each other through a file in `folder`."""
+        interfaces = (name for _, name in socket.if_nameindex())
+        os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in interfaces if name.lower().startswith("lo"))
+        return cls.start("cpu", store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
 
     @classmethod
     def start_over(cls, outer: Transport, device: torch.device | str) -> Self:

@@ -1,4 +1,4 @@
-"""What a job of a sweep has to do, and how the end of each run is recorded."""
+"""The runs that a sweep has left to do, their data, and how the end of each is recorded."""
 
 import json
 import traceback
@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from gradwire.data import Data
 from gradwire.data.source import UserData
-from gradwire.errors import Diverged, GradwireError, Interrupted
+from gradwire.errors import Diverged, GradwireError, Interrupted, LostContact
 from gradwire.storage.log import has_log
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import exits, limits, sentinel
@@ -20,12 +21,19 @@ from gradwire_experiments.training.folder import log_failure
 from gradwire_experiments.training.job import load_data
 
 OUTPUT = "logs/output.txt"  # what a run printed, and its traceback
-Ending = tuple[str, str]  # a status and a message
+
+
+class Ending(NamedTuple):
+    """How a run ended on one process."""
+
+    status: str
+    message: str = ""
+    lost_contact: bool = False  # it failed only because another rank had left the run
 
 
 @dataclass(frozen=True)
-class Job:
-    """The runs in the order of the board's numbers. `tick` is to be called often, by whoever has a moment."""
+class RunQueue:
+    """The runs to do, numbered as on the board. Call `tick` often: it passes on signals and redraws the display."""
 
     configs: list[Config]
     folders: list[Path]
@@ -35,7 +43,7 @@ class Job:
 
     def end(self, number: int, ending: Ending) -> None:
         """Post how a run ended. A failure that the run could not log itself is logged for it."""
-        (status, message), folder = ending, self.folders[number]
+        status, message, folder = ending.status, ending.message, self.folders[number]
         if status == "failed" and has_log(folder):
             log_failure(folder, message)
         elif status == "failed":
@@ -46,7 +54,7 @@ class Job:
 
 
 class Datasets:
-    """Each data set is read once. They are let go only if together they crowd the machine's memory."""
+    """Holds the data sets, so that each is read once. It drops them if they fill a quarter of the memory."""
 
     def __init__(self) -> None:
         self._held: dict[str, Data] = {}
@@ -61,23 +69,23 @@ class Datasets:
         return self._held[key]
 
     def unforked(self, config: Config) -> Data:
-        """For a run in this very process. A user's Datasets may keep state, so no two runs get the same ones."""
+        """The data of a run that is not forked. A user's Datasets may keep state, so each run gets new ones."""
         return load_data(config) if isinstance(config.data, UserData) else self.of(config)
 
 
-def attempt(work: Callable[[], object], folder: Path) -> Ending:
-    """Do a run. Whatever it raises is its ending; a fault in a user's code leaves its traceback in the folder."""
+def attempt(run: Callable[[], object], folder: Path) -> Ending:
+    """Call `run`, and tell how it ended. An error in a user's code leaves its traceback in the run's folder."""
     try:
-        work()
+        run()
     except Diverged as error:
-        return "diverged", exits.describe(error)
+        return Ending("diverged", exits.describe(error))
     except Interrupted:
-        return "interrupted", ""
+        return Ending("interrupted")
     except (Exception, SystemExit) as error:
         if not isinstance(error, GradwireError):
             with suppress(OSError):
                 (folder / "logs").mkdir(parents=True, exist_ok=True)
                 with (folder / OUTPUT).open("a", encoding="utf-8", errors="replace") as file:
                     traceback.print_exception(error, file=file)
-        return "failed", exits.describe(error)
-    return "finished", ""
+        return Ending("failed", exits.describe(error), isinstance(error, LostContact))
+    return Ending("finished")
