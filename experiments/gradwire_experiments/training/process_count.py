@@ -14,7 +14,8 @@ def process_count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
     fewest, cohort = sim.stepper.fewest_processes, sim.settings.cohort_size
     check_count("--procs", asked)
-    if (asked or fewest) > 1 and not can_fork(sim):
+    forkable = can_fork(sim.settings.device, sim.settings.threads)
+    if (asked or fewest) > 1 and not forkable:
         if asked:
             raise ConfigError(CANNOT_FORK, "--procs")
         raise ConfigError(f"this run takes {fewest} processes, and to start them itself it {CANNOT_FORK}")
@@ -22,10 +23,10 @@ def process_count(sim: Simulation, asked: int | None) -> int:
         sim.stepper.check_processes(asked)
         return asked
     if devices := sim.stepper.most_processes():
-        return min(devices, cohort) if can_fork(sim) else 1
+        return min(devices, cohort) if forkable else 1
     steps, size = sim.local_steps(0), min(sim.settings.batch_size, sim.stepper.batches.shards.size(0))
     flops = cohort * steps * (_BATCH_FLOPS + size * sim.server.profile.training_flops)
-    if not can_fork(sim) or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
+    if not forkable or flops < _FEWEST_FLOPS_A_ROUND or flops * sim.rounds < _FEWEST_FLOPS:
         return fewest
     turns = -(-cohort // max(min(limits.cores() // sim.stepper.stages, cohort), 1))
     return max(-(-cohort // turns) * sim.stepper.stages, fewest)  # more would not shorten the longest queue
