@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Literal
 
@@ -37,14 +37,19 @@ class Descent(Algorithm):
     schedule: Schedule = field(default_factory=Constant)
 
     def __post_init__(self) -> None:
-        unset = [key for key, value in vars(self).items() if isinstance(value, UsualRate)]
+        rates = [field.name for field in fields(self) if isinstance(field.default, UsualRate)]
+        stated = {key: not isinstance(getattr(self, key), UsualRate) for key in rates}
+        object.__setattr__(self, "_stated_rates", stated)
         super().__post_init__()
-        for key in unset:
+        for key in (key for key in rates if not stated[key]):
             optimizer: Optimizer = getattr(self, key.removesuffix("lr") + "optimizer")
             try:
                 object.__setattr__(self, key, optimizer.default_lr() or float(getattr(self, key)))
             except ConfigError as error:
                 raise error.within(key) from None
+
+    def stated_keys(self) -> dict[str, bool]:
+        return dict(vars(self)["_stated_rates"])
 
     def check(self) -> None:
         _ = self.whole_optimizer

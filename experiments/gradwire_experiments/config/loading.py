@@ -12,7 +12,7 @@ from gradwire.config import registry
 from gradwire.config.options import option_types
 from gradwire.errors import ConfigError, StorageError, UnknownOption
 from gradwire.storage.log import read_log
-from gradwire_experiments.config import config_files, own_code
+from gradwire_experiments.config import config_files, first_release, own_code
 from gradwire_experiments.config.overrides import Edit, Overrides, apply, dropped, parse
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes.rank import own_rank
@@ -33,13 +33,13 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
 def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Config:
     """Like `load_config`, for a run that may be continued in `out`."""
     changes = parse(overrides)
+    stored = bool(out and holds_first_release_run(out))
     if isinstance(config, Config):
-        if not changes:
+        if not (changes or stored):
             return config
         config = {key: getattr(config, key) for key in option_types(Config)}
     else:
         own_code.forget_edited()
-    stored = first_release_config(out) if out else None
     table = config_files.read_table(config_files.find(config)) if isinstance(config, str | Path) else config
     try:
         loaded = build(table or {}, changes, stored)
@@ -55,25 +55,20 @@ def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Conf
     return loaded
 
 
-def first_release_config(folder: Path) -> dict[str, Any] | None:
-    """Read the config of the run in a folder, if the first release started it."""
+def holds_first_release_run(folder: Path) -> bool:
+    """Say whether the first release started the run in a folder."""
     with suppress(StorageError):
-        if is_of_first_release(log := read_log(folder, ())):
-            return log.config
-    return None
+        return is_of_first_release(read_log(folder, ()))
+    return False
 
 
-def build(
-    table: Mapping[str, Any], changes: Mapping[str, Any], stored: Mapping[str, Any] | None = None
-) -> Config:
-    """Build the config of a table with some dotted keys changed. `stored` is a first release's, to continue."""
-    edit = Edit(table, changes)
-    if stored:
-        edit.read_as_first_release(stored)
+def build(table: Mapping[str, Any], changes: Mapping[str, Any], stored: bool = False) -> Config:
+    """Build the config of a table with some dotted keys changed. If `stored`, read them as the first release did."""
+    edit = Edit(first_release.apply(table, changes), {}) if stored else Edit(table, changes)
     try:
         config = Config.build(edit.table)
     except ConfigError as error:
-        if error.key in edit.kept and not stored:
+        if error.key in edit.kept:
             plugin = error.key.rpartition(".")[0]
             advice = f"It was kept when the name changed. To start from the defaults, write '{plugin}={{name=...}}'."
             raise type(error)(f"{error.problem} {advice}", error.key) from None
@@ -119,8 +114,8 @@ def stored_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Co
 def note_stored(keys: list[str]) -> None:
     """Tell the user of `stored_keys`, once for the whole job."""
     if keys and not own_rank():
-        note = f"what an earlier gradwire started goes on with its stored {', '.join(keys)}. A new run would differ."
-        print(printable(f"gradwire: note: {note}"), file=sys.stderr, flush=True)
+        kept = f"gradwire 0.1.0 started this folder, so it keeps that release's {', '.join(keys)}"
+        print(printable(f"gradwire: note: {kept}. A new folder would differ."), file=sys.stderr, flush=True)
 
 
 def note_lost(keys: Mapping[str, Any], where: str = "") -> None:

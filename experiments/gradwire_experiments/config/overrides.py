@@ -11,7 +11,6 @@ from gradwire.config.options import Options
 from gradwire.errors import ConfigError
 from gradwire_experiments.config.config_files import DEEPEST
 from gradwire_experiments.config.schema import CONFIG, Key, has_name, schema_of
-from gradwire_experiments.results.stored_configs import look_up
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -38,44 +37,20 @@ class Edit:
     """A config's table with its overrides. Names change first, so the order of the overrides does not matter."""
 
     def __init__(self, table: Mapping[str, Any], overrides: Overrides) -> None:
-        self.table: dict[str, Any] = _copied(table)
-        self.kept: dict[str, Any] = {}  # the dotted keys that outlasted a change of plugin, with its defaults
+        self.table: dict[str, Any] = copied(table)
+        self.kept: set[str] = set()  # the dotted keys that outlasted a change of plugin
         self._change(self.table, CONFIG, "", parse(overrides))
 
-    def read_as_first_release(self, stored: Mapping[str, Any]) -> None:
-        """Give the keys that no one stated for their plugin their defaults, where a run stored those.
-
-        The first release reset a table's keys with its name, and took no learning rate from an optimizer.
-        """
-        algorithm = look_up(self.table, "algorithm")
-        if isinstance(algorithm, Mapping):
-            keys = schema_of(schema_of(CONFIG, {}).key("algorithm"), algorithm).keys
-            rates = [
-                rate for rate in ("lr", "server_lr") if rate in keys and not registry.match(rate, algorithm)
-            ]
-            self.kept |= {f"algorithm.{rate}": keys[rate].default for rate in rates}
-        for key, default in self.kept.items():
-            path, _, last = key.rpartition(".")
-            if (was := look_up(stored, key)) in (default, None):
-                table = look_up(self.table, path)
-                table.pop(registry.match(last, table), None)
-                table |= {} if was is None else {last: was}
-
     def _change(self, table: dict[str, Any], holder: Key, prefix: str, changes: Mapping[str, Any]) -> None:
-        paths = {key: key.split(".") for key in changes}
-        for key in sorted(
-            changes, key=lambda key: len(paths[key]) - 0.5 * (paths[key][-1].lower() == "name")
-        ):
-            if not all(paths[key]) or len(paths[key]) > DEEPEST:
-                raise ConfigError(f'"{key}" is not a key.')
-            parent, own, place, (*tables, last) = table, holder, prefix, paths[key]
+        for key, (*tables, last) in in_order(changes):
+            parent, own, place = table, holder, prefix
             for name in tables:
                 name, own = registry.match(name, parent) or name, schema_of(own, parent).key(name)
                 inner = parent.setdefault(name, {})
                 if isinstance(inner, str):
-                    inner = parent[name] = _spelt_out(name, inner)
+                    inner = parent[name] = spelt_out(name, inner)
                 elif isinstance(inner, Options):
-                    inner = parent[name] = _stated(inner.table(), own)
+                    inner = parent[name] = _stated(inner, own)
                 elif not isinstance(inner, dict):
                     raise ConfigError(f"is not a table, so it has no key {last!r}.", place + name)
                 parent, place = inner, f"{place}{name}."
@@ -90,16 +65,16 @@ class Edit:
         old, own = table.get(key), schema_of(holder, table).key(key)
         self._forget(prefix + key)
         if isinstance(old, Options) and isinstance(value, str | Mapping):
-            old = table[key] = _stated(old.table(), own)
+            old = table[key] = _stated(old, own)
         if key.lower() == "name":
             self._rename(table, holder, prefix, key, value)
         elif isinstance(old, dict) and isinstance(value, str) and value.lower() != "none" and has_name(own):
             self._set(old, own, f"{prefix}{key}.", "name", value)
         elif isinstance(old, dict | str) and isinstance(value, Mapping) and not registry.match("name", value):
-            table[key] = _spelt_out(key, old) if isinstance(old, str) else old
+            table[key] = spelt_out(key, old) if isinstance(old, str) else old
             self._change(table[key], own, f"{prefix}{key}.", value)
         else:
-            table[key] = _copied(value)
+            table[key] = copied(value)
 
     def _rename(self, table: dict[str, Any], holder: Key, prefix: str, key: str, name: Any) -> None:
         """Keep the keys that the new plugin also has."""
@@ -110,7 +85,7 @@ class Edit:
             return
         for other in [other for other in table if other != key]:
             if own := registry.match(other, new):
-                self.kept[prefix + own] = new[own].default
+                self.kept.add(prefix + own)
             elif old_name is not None or registry.match(other, old):
                 del table[other]
 
@@ -118,10 +93,17 @@ class Edit:
         """An override has stated this key, a key within it, or its table."""
         stated = f"{key.lower()}."
         self.kept = {
-            k: v
-            for k, v in self.kept.items()
-            if not (stated.startswith(f"{k.lower()}.") or k.lower().startswith(stated))
+            k for k in self.kept if not (stated.startswith(f"{k.lower()}.") or k.lower().startswith(stated))
         }
+
+
+def in_order(changes: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+    """Return each dotted key with its parts. Outer keys come first, and a table's name before its other keys."""
+    paths = {key: key.split(".") for key in changes}
+    for key, path in paths.items():
+        if not all(path) or len(path) > DEEPEST:
+            raise ConfigError(f'"{key}" is not a key.')
+    return sorted(paths.items(), key=lambda item: (len(item[1]), item[1][-1].lower() != "name"))
 
 
 def dropped(
@@ -130,32 +112,34 @@ def dropped(
     """The dotted keys and values that `apply` took out of `old` to make `new`, with nothing in their place."""
     schema = schema_of(holder, new)
     for key, value in old.items():
-        value = _stated(value.table(), schema.key(key)) if isinstance(value, Options) else value
+        value = _stated(value, schema.key(key)) if isinstance(value, Options) else value
         if (own := registry.match(key, new)) is None:
             if not any(registry.match(rival, new) for rival in schema.rivals_of(key)):
                 yield f"{prefix}{key}", value
         elif isinstance(value, Mapping):
-            inner = _spelt_out(key, new[own]) if isinstance(new[own], str) else new[own]
+            inner = spelt_out(key, new[own]) if isinstance(new[own], str) else new[own]
             if isinstance(inner, Mapping) and str(new[own]).lower() != "none":
                 yield from dropped(value, inner, schema.key(key), f"{prefix}{key}.")
 
 
-def _stated(table: dict[str, Any], holder: Key) -> dict[str, Any]:
-    """An instance's table without the keys that are at their defaults, which another plugin must not inherit."""
+def _stated(options: Options, holder: Key) -> dict[str, Any]:
+    """Return an instance's table without the keys at their defaults, which another plugin must not inherit."""
+    table = options.table()
     schema = schema_of(holder, table)
-    return {key: value for key, value in table.items() if key == "name" or value != schema.key(key).default}
+    stated = {key: key == "name" or value != schema.key(key).default for key, value in table.items()}
+    stated |= options.stated_keys()
+    return {key: value for key, value in table.items() if stated[key]}
 
 
-def _spelt_out(key: str, text: str) -> dict[str, Any]:
+def spelt_out(key: str, text: str) -> dict[str, Any]:
     """The table that this text is short for."""
     return {"plan" if key.lower() == "pipeline" else "name": text}
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """Copy a value and every table within it."""
     return (
-        {key: _copied(item) for key, item in value.items()}
-        if isinstance(value, Mapping)
-        else copy.copy(value)
+        {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else copy.copy(value)
     )
 
 

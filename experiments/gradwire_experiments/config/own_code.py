@@ -3,21 +3,19 @@
 PyTorch, numpy and other installed libraries are left out. The log has their versions.
 """
 
-import ast
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 from gradwire.config import registry
 from gradwire.config.options import Plugin, parts
+from gradwire_experiments.config import syntax
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.results.labels import flatten
 
@@ -94,7 +92,7 @@ def _sources(key: str, root: _Module, attribute: str) -> list[Source]:
         return [
             Source(key, m.path.relative_to(top.parent).as_posix(), str(m.path), _text(m)) for m in modules
         ]
-    texts, modules = {root: _without_launching(_text(root), attribute)}, [root]
+    texts, modules = {root: syntax.without_launching(_text(root), attribute)}, [root]
     for module in modules:
         for other in _imports(module, texts[module]):
             if other.path not in (known.path for known in modules):
@@ -121,19 +119,27 @@ def _on_disk(module: _Module) -> bytes:
 
 
 def _imports(module: _Module, text: bytes) -> Iterator[_Module]:
-    """The user's modules that one imports anywhere in its text, or has imported by a computed name."""
-    is_package, names = module.path.stem == "__init__", list[str]()
-    for name in _imported_names(text):
+    """Yield the user's modules that one imports anywhere in its text, or may import by a computed name."""
+    package = module.name if module.path.stem == "__init__" else module.name.rpartition(".")[0]
+    yield from _find(module.name)  # importing a module runs its packages' files too
+    for written in syntax.imported_names(text):
         with suppress(ImportError):
-            names.append(
-                importlib.util.resolve_name(
-                    name, module.name if is_package else module.name.rpartition(".")[0]
-                )
-            )
-    if (loaded := sys.modules.get(module.name)) and not is_package and text == _text(module):
-        names += [value.__name__ for value in vars(loaded).values() if isinstance(value, ModuleType)]
-    for name in (module.name, *names):  # importing a module runs its packages' files too
-        yield from _find(name)
+            name = importlib.util.resolve_name(written, package)
+            for each in _matching(name, module.path.parent) if name.endswith("*") else [name]:
+                yield from _find(each)
+
+
+def _matching(pattern: str, folder: Path) -> Iterator[str]:
+    """Yield the names of the modules that match a pattern, in its package or else in `folder`, but not scripts."""
+    *packages, last = pattern.split(".")
+    yield ".".join(packages)
+    own_folders = [Path(entry) for entry in sys.path if not _LIBRARY_FOLDERS & set(Path(entry).parts)]
+    for root in own_folders if packages else [folder]:
+        for file in sorted(root.joinpath(*packages).glob(f"{last}.py")):
+            if not syntax.starts_runs(_on_disk(_Module("", file))):
+                yield ".".join([*packages, file.stem])
+        for file in sorted(root.joinpath(*packages).glob(f"{last}/__init__.py")):
+            yield ".".join([*packages, file.parent.name])
 
 
 def _find(name: str) -> Iterator[_Module]:
@@ -163,63 +169,6 @@ def _find(name: str) -> Iterator[_Module]:
 def _is_library(name: str) -> bool:
     top = name.partition(".")[0]
     return top in _VERSIONED or top in sys.stdlib_module_names
-
-
-@cache
-def _imported_names(text: bytes) -> list[str]:
-    """`from a import b` gives "a.b", which may be a module. A relative name keeps its dots."""
-    names = []
-    for node in ast.walk(_parsed(text)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = "." * node.level + (f"{node.module}." if node.module else "")
-            names += [start + alias.name for alias in node.names]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            names += [
-                a.value for a in node.args[:1] if isinstance(a, ast.Constant) and isinstance(a.value, str)
-            ]
-    return [name for name in names if name]
-
-
-@cache
-def _without_launching(text: bytes, attribute: str) -> bytes:
-    """Of a script that also starts runs, only the statements that `attribute` uses: its seeds and rounds may change."""
-    if not any(name.startswith("gradwire_experiments") for name in _imported_names(text)):
-        return text
-    statements, needed, used = _parsed(text).body, {attribute, "*"}, list[ast.stmt]()
-    while more := [each for each in statements if each not in used and needed & set(_changed_names(each))]:
-        used += more
-        needed |= {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
-    return "\n".join(ast.unparse(each) for each in statements if each in used).encode()
-
-
-def _changed_names(node: ast.AST) -> Iterable[str]:
-    """The global names that a statement binds, or whose objects it assigns into or calls a method of."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return [node.name]
-    if isinstance(node, ast.alias):
-        return [node.asname or node.name.partition(".")[0]]
-    target = node if isinstance(getattr(node, "ctx", None), ast.Store) else None
-    if (
-        isinstance(node, ast.Expr)
-        and isinstance(node.value, ast.Call)
-        and isinstance(node.value.func, ast.Attribute)
-    ):
-        target = node.value.func.value if isinstance(node.value.func.value, ast.Name) else None
-    while isinstance(target, ast.Attribute | ast.Subscript):
-        target = target.value
-    if isinstance(target, ast.Name):
-        return [target.id]
-    return [name for child in ast.iter_child_nodes(node) for name in _changed_names(child)]
-
-
-def _parsed(text: bytes) -> ast.Module:
-    with suppress(
-        SyntaxError, ValueError
-    ):  # a compiled module, or one that Python will refuse when it is imported
-        return ast.parse(text)
-    return ast.Module([], [])
 
 
 def _typed_in(thing: object) -> bytes:

@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,9 @@ def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
 
 def datasets(runs: Sequence[Run]) -> list[str]:
     """Return a digest of each run's data."""
-    return _finest([(run.environment.get("data", ""), run.environment.get("data_digest")) for run in runs])
+    return _finest(
+        runs, "data", [(run.environment.get("data", ""), run.environment.get("data_digest")) for run in runs]
+    )
 
 
 def _code(runs: Sequence[Run]) -> list[str]:
@@ -54,18 +58,33 @@ def _code(runs: Sequence[Run]) -> list[str]:
         earlier = run.environment.get("earlier_files")
         coarse = "+".join(digest[:6] for digest in named.values()) if not earlier else "mixed"
         pairs.append((coarse, None if whole is None else "mixed-" * bool(earlier) + _short([whole, earlier])))
-    return _finest(pairs)
+    return _finest(runs, "code", pairs)
 
 
-def _finest(digests: Sequence[tuple[str, str | None]]) -> list[str]:
-    """Pick the fine digest of each pair of a coarse and a fine one.
+def _finest(runs: Sequence[Run], kind: str, digests: Sequence[tuple[str, str | None]]) -> list[str]:
+    """Choose the fine digest from each run's pair of a coarse and a fine one.
 
-    The first release's runs have only a coarse one. They join the later runs that share it, if those agree.
+    A run of the first release has only a coarse one. It joins the later runs that share that digest,
+    if what the digest leaves out had not been edited since the run started, and if those runs agree.
     """
-    finer: dict[str, set[str]] = {}
-    for coarse, fine in digests:
-        finer.setdefault(coarse, set()).update([fine] if fine else [])
-    return [fine or (min(finer[coarse]) if len(finer[coarse]) == 1 else coarse) for coarse, fine in digests]
+    edits: dict[str, set[tuple[str, float]]] = {}
+    for run, (coarse, fine) in zip(runs, digests, strict=True):
+        if fine:
+            edits.setdefault(coarse, set()).add((fine, run.environment["last_edits"][kind]))
+
+    def joined(run: Run, coarse: str) -> str:
+        started = _start_time(run.folder)
+        same = {fine for fine, edited in edits.get(coarse, ()) if edited <= started}
+        return same.pop() if len(same) == 1 else coarse
+
+    return [fine or joined(run, coarse) for run, (coarse, fine) in zip(runs, digests, strict=True)]
+
+
+def _start_time(folder: Path) -> float:
+    """Read when a run started from its text log, which counts whole seconds. Without that log it is 0."""
+    with suppress(OSError, ValueError), (folder / "logs/rank-0.log").open("rb") as log:
+        return datetime.fromisoformat(log.read(19).decode()).timestamp() + 1
+    return 0
 
 
 def _short(value: Any) -> str:

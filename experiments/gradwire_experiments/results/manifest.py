@@ -18,7 +18,7 @@ NAME = "sweep.json"
 def write(out: Path, configs: Mapping[str, Mapping[str, Any]], defaults: Defaults | None = None) -> None:
     """Write `sweep.json`, with each run's config under the name of its folder."""
     content = {"format_version": files.FORMAT_VERSION, "runs": configs, "defaults": defaults or {}}
-    content |= {} if first_release_configs(out) else {"revision": REVISION}
+    content |= {} if is_of_first_release(out) else {"revision": REVISION}
     # The tasks of a job array all write this at once, so each does it under a name of its own.
     own = out / f".{uuid.uuid4().hex}.json"
     files.replace(own, json.dumps(content).encode())
@@ -32,11 +32,11 @@ def check_version(folder: Path) -> None:
         files.check_version(json.loads((folder / NAME).read_bytes())["format_version"], folder / NAME)
 
 
-def first_release_configs(folder: Path) -> dict[str, dict[str, Any]]:
-    """Return the sweep's configs if the first release started it, and otherwise nothing."""
+def is_of_first_release(folder: Path) -> bool:
+    """Say whether the first release started the sweep in a folder."""
     with suppress(StorageError):
-        return {} if "revision" in _content(folder) else read(folder)
-    return {}
+        return bool(content := _content(folder)) and "revision" not in content
+    return False
 
 
 def defaults(folder: Path) -> Defaults:

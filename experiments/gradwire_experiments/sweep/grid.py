@@ -37,7 +37,7 @@ class Point:
 def points(sweep: SweepLike, overrides: Overrides = (), out: Path | None = None) -> list[Point]:
     """Every combination, validated. All of one seed come before the next, so early results cover the grid.
 
-    Those that the first release started or planned in `out` have the configs that it stored.
+    A sweep that the first release started in `out` is read as that release read it.
     """
     changes = parse(overrides)
     own_code.forget_edited()
@@ -66,13 +66,12 @@ def _points(table: dict[str, Any], changes: dict[str, Any], source: str, out: Pa
     unnamed = _constant_keys(grids)
     found: dict[str, tuple[int, Point]] = {}
     losses: dict[str, dict[str, Any]] = {}  # by the choice of plugins, on which alone they depend
-    planned, as_stored = manifest.first_release_configs(out) if out else {}, list[str]()
+    stored, as_stored = bool(out and manifest.is_of_first_release(out)), list[str]()
     for axes in grids:
         own: dict[str, dict[str, Any]] = {}
         for chosen, turn in _combinations(axes):
             telling = {key: value for key, value in chosen.items() if key not in unnamed} or chosen
             names = name_of(telling), name_of(chosen)
-            stored = _first_release_config(out, names, planned) if out and planned else None
             try:
                 config = loading.build(table, fixed | chosen, stored)
             except ConfigError as error:
@@ -98,13 +97,6 @@ def _points(table: dict[str, Any], changes: dict[str, Any], source: str, out: Pa
     lost = {key: value for keys in losses.values() for key, value in keys.items()}
     loading.note_lost(lost, "" if all(losses.values()) else " in some of the runs, so they are not alike")
     return [point for _, point in sorted(found.values(), key=lambda pair: pair[0])]
-
-
-def _first_release_config(
-    out: Path, names: tuple[str, str], planned: Mapping[str, Any]
-) -> dict[str, Any] | None:
-    configs = (planned.get(name) or loading.first_release_config(out / name) for name in reversed(names))
-    return next(filter(None, configs), None)
 
 
 def _constant_keys(grids: list[Axes]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Whether a stored run is what its config would give today, so that it may be returned, resumed or extended."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,12 +12,12 @@ from gradwire.models.zoo import torchvision_name
 from gradwire.plugins.schedule import Schedule
 from gradwire.rounds.checkpoints import generations
 from gradwire.storage.log import Log
-from gradwire_experiments.config import own_code
+from gradwire_experiments.config import own_code, syntax
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.results.stored_configs import look_up
 from gradwire_experiments.training import corrections, folder, inputs
 
-_READS_LENGTH = rb"(?<!self)\.horizon\b|\b(sim\w*|settings)\.(rounds|epochs)\b"
+_NEVER_GIVEN_THE_RUN = ("data", "model", "loss", "metrics")
 
 
 def rounds_kept(log: Log) -> int:
@@ -82,7 +81,7 @@ def horizon_for(log: Log, config: Config, horizon: int) -> int:
             "To train on the new one from the start, choose another --out."
         )
     for source in own_code.read(config) if done and horizon != stored else ():
-        if source.key.startswith("algorithm.") and re.search(_READS_LENGTH, source.text):
+        if source.key.partition(".")[0] not in _NEVER_GIVEN_THE_RUN and syntax.reads_run_length(source.text):
             raise ConfigError(
                 f"the run in {log.folder} cannot change its length, which {source.place} reads: its first "
                 f"{done:,} rounds would have been different. Choose another --out."

@@ -3,15 +3,16 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gradwire.data import Data
+from gradwire.data import Data, Source
 from gradwire.data.file_digests import file_digests
+from gradwire.data.folder import Folder
 from gradwire.data.image_files import before_mending
 from gradwire.data.npz import Npz
 from gradwire.errors import ConfigError, DataError
@@ -47,13 +48,33 @@ class DataDigests:
 
 
 def describe(config: Config, data: DataDigests) -> dict[str, Any]:
-    """For the log's `environment`. `data` and `files` let a report set the run beside the first release's."""
+    """Describe the inputs for the log. `data`, `files` and `last_edits` relate the run to the first release's."""
     return {
         "data": data.sampled,
         "data_digest": data.whole,
         "files": named_files(config.table()),
         "file_digests": {name: digest for name, _, digest in _files(config)},
+        "last_edits": _last_edits(config, data.data),
     }
+
+
+def _last_edits(config: Config, data: Data) -> dict[str, float]:
+    """Find when the data and the code that the first release's digests leave out were last changed."""
+    sampled = any(len(split.sample()) < len(split) for split in (data.train, data.test))
+    files = {
+        "data": _data_files(config.data) if sampled else [],
+        "code": [Path(each.place) for each in own_code.read(config) if each.name != Path(each.place).name],
+    }
+    return {
+        kind: max((file.stat().st_mtime for file in own if file.exists()), default=0)
+        for kind, own in files.items()
+    }
+
+
+def _data_files(source: Source) -> Iterable[Path]:
+    if isinstance(source, Folder):
+        return source.location().rglob("*.*")
+    return source.files() or filter(None, [source.path])
 
 
 def changed_files(log: Log, config: Config) -> list[str]:

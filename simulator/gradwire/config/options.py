@@ -43,6 +43,10 @@ class Options:
     def check(self) -> None:
         """Raise `ConfigError` if fields that are valid alone do not fit together."""
 
+    def stated_keys(self) -> dict[str, bool]:
+        """Say whether each key was stated, of those whose default depends on another key."""
+        return {}
+
     @classmethod
     def build(cls, value: Any) -> Self:
         """Build the options from a table as TOML gives it. An instance is returned as it is."""

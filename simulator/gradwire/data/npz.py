@@ -1,5 +1,6 @@
 """A data set in one numpy `.npz` file."""
 
+import reprlib
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class Npz(Source):
             stored, classes = tuple(map(int, used)), len(used)
             targets = {split: np.searchsorted(used, labels) for split, labels in targets.items()}
             warn(
-                f"{file}: no label is 0, so the labels {used[0]} to {used[-1]} are the classes 0 to {classes - 1}."
+                f"{file}: no label is 0, so the labels {reprlib.repr(list(stored))} are the classes 0 to {classes - 1}."
             )
         elif classes:
             classes = self.classes or int(used[-1]) + 1
@@ -115,13 +116,9 @@ def _members(names: list[str], file: Path) -> dict[str, str]:
     if not {"x_test", "y_test"} & members.keys():
         members = {key.replace("_val", "_test"): name for key, name in members.items()}
     members.pop("client_val", None)
-    needed = [
-        "x_train",
-        "y_train",
-        "x_test",
-        "y_test",
-        *["x_val", "y_val"] * bool({"x_val", "y_val"} & members.keys()),
-    ]
+    if len(halves := {"x_val", "y_val"} & members.keys()) == 1:
+        warn(f"{file}: {members.pop(halves.pop())} is not used: a validation set needs both x_val and y_val.")
+    needed = ["x_train", "y_train", "x_test", "y_test"]
     if missing := [key for key in needed if key not in members]:
         raise DataError(
             f"{file} has no {' or '.join(missing)}. It needs {', '.join(needed)}, "

@@ -144,6 +144,8 @@ def _stored_inputs(dataset: Any) -> list[Array]:
     if type(dataset) is Subset:
         whole = _stored_inputs(dataset.dataset)
         return whole and [*whole, np.asarray(dataset.indices, np.int64)]
+    if not getattr(type(dataset).__getitem__, "__module__", "").startswith("torchvision."):
+        return []  # the user's own method may read anything
     data, samples = getattr(dataset, "data", None), getattr(dataset, "samples", None)
     data = data.numpy(force=True) if isinstance(data, Tensor) and data.dtype != torch.bfloat16 else data
     if (

@@ -29,13 +29,15 @@ class Schedule(Plugin, ABC):
             (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round, sim.horizon
         )
 
+    @property
+    def stated_length(self) -> int | None:
+        """`length`, unless a subclass has a field of that name, which means something else."""
+        inherited = self.__dataclass_fields__["length"] is Schedule.__dataclass_fields__["length"]
+        return self.length if inherited else None
+
     def in_round(self, round: int, horizon: int) -> float:
         """The factor for a round, from 1, in a run of `horizon` rounds. Past its length it stays at the last."""
         if round <= self.warmup:
             return round / self.warmup
-        # A subclass may have a `length` of its own, which means something else.
-        stated = (
-            self.__dataclass_fields__["length"] is Schedule.__dataclass_fields__["length"] and self.length
-        )
-        length = max((stated or horizon) - self.warmup, 1)
+        length = max((self.stated_length or horizon) - self.warmup, 1)
         return self.factor(min(round - self.warmup, length) - 1, length)

@@ -15,6 +15,7 @@ from gradwire.data.examples import spread
 from gradwire.errors import ConfigError, Diverged
 from gradwire.launcher import warn
 from gradwire.layout import Layout
+from gradwire.plugins.schedule import Schedule
 from gradwire.randomness import borrowed_globals
 from gradwire.rounds.accounting import RoundNotes, round_rows
 from gradwire.rounds.diagnostics import diagnose
@@ -51,11 +52,12 @@ class Server:
         self._look_at_model()
         self.profile = stepper.profile()
         for key, part in parts(settings):
-            if isinstance(warmup := getattr(part, "warmup", None), int) and warmup > self.horizon:
-                span = "a generation" if settings.evolution else "the run"
-                warn(
-                    f"{key}.warmup: lasts {warmup:,} rounds, and {span} only {self.horizon:,}, so it never ends."
-                )
+            spans = {"a generation" if settings.evolution else "the run": self.horizon}
+            if isinstance(part, Schedule) and part.stated_length:
+                spans["the schedule"] = part.stated_length
+            span, length = min(spans.items(), key=lambda item: item[1])
+            if isinstance(warmup := getattr(part, "warmup", None), int) and warmup > length:
+                warn(f"{key}.warmup: lasts {warmup:,} rounds, and {span} only {length:,}, so it never ends.")
 
     @property
     def model(self) -> FlatModel:

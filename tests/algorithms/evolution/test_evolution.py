@@ -32,7 +32,7 @@ def simulation(*changes, model=None, **tables):
 def redrawn(sim):
     """Which entries of each tensor change between two generations, and the tensors afterwards."""
     before = sim.dispatcher.state_dict()
-    sim.settings.evolution.begin(sim)
+    sim.settings.evolution.evolve(sim)
     after = sim.dispatcher.state_dict()
     return {name: before[name] != after[name] for name in before}, after
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from gradwire.testing.folders import differences
 from gradwire_algorithms import SGD
 from gradwire_experiments import run, run_sweep
 from gradwire_experiments.cli import app
+from gradwire_experiments.config import syntax
 from launching import Job
 from report_logs import command, report
 
@@ -54,7 +56,7 @@ class Listed(TensorDataset):
 class Stored(Listed):
     def __init__(self, x, y):
         super().__init__(x, y)
-        self.data = x
+        self.data = x * 0
 
 def load(path, kind):
     arrays = {key: torch.from_numpy(value) for key, value in np.load(path).items()}
@@ -161,8 +163,16 @@ def set_factor(folder, factor):
         {
             "imports": "import importlib\nmodule = importlib.import_module('fac' + 'tors')\nfactor = module.factor"
         },
+        {
+            "imports": "from importlib import import_module",
+            "lazily": "factor = import_module(f'factors.{str()}inner').factor",
+        },
+        {
+            "imports": "from importlib import import_module",
+            "lazily": "factor = import_module('FACTORS'.lower()).factor",
+        },
     ],
-    ids=["at the top", "lazily", "by a computed name"],
+    ids=["at the top", "lazily", "by a computed name", "from a package of rules", "from beside it"],
 )
 def test_runs_from_before_and_after_an_edit_of_an_imported_module_are_not_one_methods_seeds(how, tmp_path):
     table = save_plugin(tmp_path, **how)
@@ -230,6 +240,56 @@ def test_a_script_may_change_its_runs_but_not_its_plugin(tmp_path):
     )
 
 
+SCRIPT = """
+import torch
+from gradwire_experiments import run
+
+RULES, FACTOR, SEEDS = {}, 1, [0, 1]
+def register(function):
+    RULES[function.__name__] = function
+def set_up(factor):
+    global FACTOR
+    FACTOR = factor
+@register
+def halve(x):
+    return x / 2
+class Mine:
+    def aggregate(self, seed, table):
+        return RULES["halve"](FACTOR * seed * table * torch.ones(1))
+def draw(log):
+    return log.plot("red")
+
+set_up(3)
+torch.set_default_dtype(torch.float32)
+table = {"rounds": 5}
+print(table)
+for seed in SEEDS:
+    torch.manual_seed(seed)
+    log = run(table | {"seed": seed, "aggregator": Mine})
+draw(log)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("x / 2", "x / 3", True),
+        ("set_up(3)", "set_up(4)", True),
+        ("= factor", "= -factor", True),
+        ("float32", "float64", True),
+        ('"rounds": 5', '"rounds": 6', False),
+        ("in SEEDS", "in range(3)", False),
+        ("red", "blue", False),
+    ],
+)
+def test_of_a_script_what_can_reach_its_plugin_counts(old, new, counts):
+    assert old in SCRIPT
+    before, after = (
+        syntax.without_launching(text.encode(), "Mine") for text in (SCRIPT, SCRIPT.replace(old, new))
+    )
+    assert (before != after) == counts
+
+
 def test_a_run_keeps_its_table_of_workers(tmp_path):
     def seconds(*options):
         return json.loads(command("timing", "run", "--json", *options))["total_seconds"]
@@ -286,3 +346,19 @@ def test_an_algorithm_that_reads_the_runs_length_is_not_extended():
     run(TINY | {"algorithm": Fading()}, out="run")
     with pytest.raises(ConfigError, match=r"cannot change its length, which .*test_inputs\.py reads"):
         run(TINY | {"algorithm": Fading(), "rounds": 3}, out="run")
+
+
+@pytest.mark.parametrize(
+    ("line", "reads"),
+    [
+        ("return factor() / arguments[0].rounds if False else factor()", True),
+        ("return factor()  # not sim.rounds or sim.horizon", False),
+    ],
+)
+def test_any_plugin_that_reads_the_runs_length_is_not_extended_but_one_that_mentions_it_is(
+    line, reads, tmp_path
+):
+    table = save_plugin(tmp_path, lazily=line.replace("return", "_ ="))
+    run(table, out="run")
+    with pytest.raises(ConfigError, match="cannot change its length") if reads else nullcontext():
+        assert run(table | {"rounds": 3}, out="run").attributes["model_round"] == 3

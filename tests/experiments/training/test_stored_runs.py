@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -11,10 +12,15 @@ import torch
 
 from gradwire import ConfigError, DataError, read_log
 from gradwire.config.options import Options
+from gradwire.data.resident import Arrays
 from gradwire.storage.files import FORMAT_VERSION
-from gradwire_experiments import Config, load_runs, run, run_sweep
-from gradwire_experiments.config import loading, schema
+from gradwire_algorithms import SGD
+from gradwire_experiments import Config, load_config, load_runs, run, run_sweep
+from gradwire_experiments.config import first_release, loading, schema
+from gradwire_experiments.report.runs import read_runs
+from gradwire_experiments.report.versions import versions
 from gradwire_experiments.results.stored_configs import completed
+from gradwire_experiments.training import inputs
 from report_logs import command, report
 from stored_runs import (
     CASES,
@@ -101,7 +107,7 @@ def assert_weights(folder, name):
 @pytest.mark.parametrize("name", ["adamw", "csv", "x_val", "stated-local", "extended"])
 def test_the_same_command_continues_a_first_releases_run_with_its_stored_config(case, name, capsys):
     assert_weights(run(SMALL, case(name), out="runs/old").folder, name)
-    assert ("stored algorithm.lr" in capsys.readouterr().err) == (name == "adamw")
+    assert ("that release's algorithm.lr" in capsys.readouterr().err) == (name == "adamw")
 
 
 @pytest.mark.parametrize(
@@ -113,6 +119,40 @@ def test_it_is_extended_and_a_new_seed_joins_it(case, name, more):
         run(SMALL, [*keys, f"rounds={rounds}"], out="runs/old")
     run(SMALL, [*keys, *more, "rounds=8", "seed=1"], out="runs/new")
     assert [(row["seeds"], row["rounds"]) for row in report("runs")[0].values()] == [(2, 8)]
+
+
+def test_a_config_of_objects_continues_it_too(case):
+    case("adamw")
+    config = replace(load_config(SMALL), algorithm=SGD(optimizer="adamw"))
+    assert_weights(run(config, out="runs/old").folder, "adamw")
+
+
+def test_its_command_is_read_as_the_first_release_read_it():
+    table = {"algorithm": {"name": "sgd", "lr": 0.3, "schedule": {"name": "cosine", "warmup": 2}}}
+    changes = {"algorithm.name": "fedavg", "algorithm.schedule.name": "linear"}
+    assert first_release.apply(table, changes)["algorithm"] == {
+        "name": "fedavg",
+        "schedule": {"name": "linear"},
+        "lr": 0.1,
+        "server_lr": 1.0,
+    }
+    table = {"aggregator": {"name": "mine.py:Both", "ratio": 0.5}}
+    assert first_release.apply(table, {"aggregator.k": 3})["aggregator"] == {"name": "mine.py:Both", "k": 3}
+
+
+@pytest.mark.parametrize(
+    ("started", "seeds"), [("2001-01-01 10:00:00", [1, 1]), ("2201-01-01 10:00:00", [2])]
+)
+def test_it_stands_apart_from_a_new_seed_if_data_outside_its_sample_was_edited_since(
+    case, started, seeds, monkeypatch
+):
+    keys = [*case("csv")]
+    monkeypatch.setattr(inputs.DataDigests, "sampled", read_log("runs/old").environment["data"])
+    monkeypatch.setattr(Arrays, "sample", lambda self: torch.zeros(1))  # as for data of over 2 MiB
+    run(SMALL, [*keys, "seed=1"], out="runs/new")
+    Path("runs/old/logs").mkdir()
+    Path("runs/old/logs/rank-0.log").write_text(f"{started} rank 0 of 1 starts after round 0 of 6\n")
+    assert [len(runs) for _, runs in versions(read_runs(["runs"]))] == seeds
 
 
 def test_its_config_and_its_data_still_may_not_change(case):

@@ -228,5 +228,5 @@ def test_an_npz_may_hold_a_validation_set(npz, names):
     assert everything(data.validation)[0].flatten().tolist() == [7, 8, 9, 10, 11] and len(data.train) == 12
     without_test = npz(arrays=arrays | {"x_test": None, "y_test": None})
     assert without_test.validation is None and without_test.test.labels.tolist() == LABELS[7:].tolist()
-    with pytest.raises(DataError, match="has no y_val"):
-        npz(arrays={names[0]: NUMBERS})
+    with pytest.warns(UserWarning, match="needs both x_val and y_val"):
+        assert npz(arrays={names[0]: NUMBERS}).validation is None
