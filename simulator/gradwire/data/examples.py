@@ -52,24 +52,25 @@ class Examples(ABC):
     def to(self, device: torch.device | str) -> Self:
         """The same examples, with their batches on `device`."""
 
+    def replaced(self, **attributes: Any) -> Self:
+        """Return a shallow copy with new values for some attributes."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
     def subset(self, indices: Array) -> Self:
         """The examples at `indices`, in that order. The inputs are shared, not copied."""
-        other = copy.copy(self)
-        other.rows, other.labels = self.rows[indices], self.labels[indices]
+        other = self.replaced(rows=self.rows[indices], labels=self.labels[indices])
         other.labels.flags.writeable = False
         return other
 
     def augmented(self, crops: bool) -> Self:
         """The same examples, with crop and flip turned on or off."""
-        other = copy.copy(self)
-        other.crops = crops
-        return other
+        return self.replaced(crops=crops)
 
     def normalised(self, normalisation: Normalisation) -> Self:
         """The same images, normalised in another way."""
-        other = copy.copy(self)
-        other.normalisation = normalisation
-        return other
+        return self.replaced(normalisation=normalisation)
 
     @abstractmethod
     def contents(self) -> Iterator[Array]:

@@ -1,12 +1,12 @@
 """A split of image files, decoded a batch at a time, so that it may be far larger than memory."""
 
-import copy
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 import torch
@@ -87,15 +87,11 @@ class ImageFiles(Examples):
         return inputs, torch.from_numpy(self.labels[indices]).to(self.device)
 
     def to(self, device: torch.device | str) -> Self:
-        other = copy.copy(self)
-        other.device = torch.device(device)
-        return other
+        return self.replaced(device=torch.device(device))
 
     def framed(self, framing: Framing) -> Self:
         """The same files, resized and cropped in another way."""
-        other = copy.copy(self)
-        other.framing = framing
-        return other
+        return self.replaced(framing=framing)
 
     def contents(self) -> Iterator[Array]:
         paths = [os.path.join(self.root, os.fsdecode(name)) for name in self.names[self.rows]]
@@ -134,14 +130,8 @@ class ImageFiles(Examples):
 def before_mending(data: Data) -> Iterator[Data]:
     """Yield the data with the digests that it had before each replacement of a broken image."""
     splits = [split for split in (data.train, data.test, data.validation) if isinstance(split, ImageFiles)]
-
-    def earlier(split: Examples) -> Examples:
-        other = cast(ImageFiles, copy.copy(split))
-        other.former_digests = former
-        return other
-
-    for former in before_replacements([split.root for split in splits]):  # noqa: B007
-        yield data.map(earlier)
+    for former in before_replacements([split.root for split in splits]):
+        yield data.map(methodcaller("replaced", former_digests=former))
 
 
 def read_image(path: Path, least: int) -> Image.Image:

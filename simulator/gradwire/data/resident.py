@@ -1,6 +1,5 @@
 """Splits that are held in memory, on the device that trains."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -33,9 +32,8 @@ class Arrays(Examples):
     def to(self, device: torch.device | str) -> Self:
         if torch.empty(0, device=device).device == self.inputs.device:
             return self
-        other = copy.copy(self)
-        other.inputs, other.rows = self._stored(np.arange(len(self))).to(device), np.arange(len(self))
-        return other
+        rows = np.arange(len(self))
+        return self.replaced(inputs=self._stored(rows).to(device), rows=rows)
 
     def contents(self) -> Iterator[Array]:
         for start in range(0, len(self), step := self._in_sample()):
@@ -65,9 +63,8 @@ class Images(Arrays):
         self.statistics = self.normalisation.for_bytes(*images.shape[2:])
 
     def normalised(self, normalisation: Normalisation) -> Self:
-        other = super().normalised(normalisation)
-        other.statistics = normalisation.for_bytes(*self.inputs.shape[2:]).to(self.inputs.device)
-        return other
+        statistics = normalisation.for_bytes(*self.inputs.shape[2:]).to(self.inputs.device)
+        return self.replaced(normalisation=normalisation, statistics=statistics)
 
     def to(self, device: torch.device | str) -> Self:
         other = super().to(device)

@@ -1,6 +1,5 @@
 """Images of one size, brought to another a batch at a time."""
 
-import copy
 from collections.abc import Iterator
 from typing import Self
 
@@ -35,14 +34,10 @@ class Resized(Examples):
         return crops, targets
 
     def to(self, device: torch.device | str) -> Self:
-        other = copy.copy(self)
-        other.whole = self.whole.to(device)
-        return other
+        return self.replaced(whole=self.whole.to(device))
 
     def normalised(self, normalisation: Normalisation) -> Self:
-        other = super().normalised(normalisation)
-        other.whole = self.whole.normalised(normalisation)
-        return other
+        return self.replaced(normalisation=normalisation, whole=self.whole.normalised(normalisation))
 
     def contents(self) -> Iterator[Array]:
         return self.whole.subset(self.rows).contents()

@@ -1,6 +1,5 @@
 """The user's own torch Datasets, as the engine's data."""
 
-import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
@@ -78,9 +77,7 @@ class DatasetExamples(Examples):
         return stacked.to(self.device), torch.from_numpy(targets).to(self.device)
 
     def to(self, device: torch.device | str) -> Self:
-        other = copy.copy(self)
-        other.device = torch.device(device)
-        return other
+        return self.replaced(device=torch.device(device))
 
     def contents(self) -> Iterator[Array]:
         if self._inputs_digest is None and (stored := _stored_inputs(self.dataset)):
