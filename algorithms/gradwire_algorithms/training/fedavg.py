@@ -27,7 +27,7 @@ class FedAvg(LocalTraining):
         try:
             _ = self._server_optimizer
         except ConfigError as error:
-            raise ConfigError(error.problem, f"server_{error.key or 'optimizer'}") from None
+            raise error.at(f"server_{error.key or 'optimizer'}") from None
 
     def round(self, sim: Round) -> None:
         lr = self.rate(sim)

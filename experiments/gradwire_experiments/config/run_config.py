@@ -9,7 +9,7 @@ from gradwire.config.functions import absolute, load_function
 from gradwire.config.options import Natural, Options, option_types
 from gradwire.config.units import Seconds
 from gradwire.data import Source
-from gradwire.errors import ConfigError
+from gradwire.errors import ConfigError, UnknownOption
 from gradwire.models import Model
 from gradwire.pipeline.settings import Pipeline
 from gradwire.settings.settings import Settings
@@ -64,5 +64,5 @@ class Config(Settings):
             for name in option_types(cls):
                 inner = getattr(default, name)
                 if isinstance(inner, Options) and (own := registry.match(key, option_types(type(inner)))):
-                    raise ConfigError(f'there is no such option. Did you mean "{name}.{own}"?', key)
+                    raise UnknownOption(f'there is no such option. Did you mean "{name}.{own}"?', key)
         return super().from_keys(table, subject)

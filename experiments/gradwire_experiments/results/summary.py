@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradwire.task.metrics import USUAL_METRICS, Metric, headline
+from gradwire.task.metrics import Metric, headline
 from gradwire_experiments.results.metric import formatted, loss_among, metric_for, metrics_of
 
 if TYPE_CHECKING:
@@ -151,9 +151,7 @@ def describe(config: Mapping[str, Any]) -> str:
     return f"{model} on {data}: {algorithm} with {aggregator}{feedback}, {workers}"
 
 
-def scores(
-    row: Mapping[str, float | None], brief: bool = False, metrics: Sequence[Metric] = USUAL_METRICS
-) -> str:
+def scores(row: Mapping[str, float | None], *, metrics: Sequence[Metric], brief: bool = False) -> str:
     """Write a row's headline metric and its loss. With `brief`, write the first alone, and an accuracy untitled."""
     shown = _main_metrics(metrics, row)[: 1 if brief else None]
     if brief and shown and shown[0].percent and shown[0].rises:

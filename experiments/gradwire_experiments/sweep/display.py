@@ -17,6 +17,7 @@ from gradwire.config.units import Seconds
 from gradwire.errors import StorageError
 from gradwire.storage.log import read_log
 from gradwire_experiments.results.labels import printable
+from gradwire_experiments.results.metric import metrics_of
 from gradwire_experiments.results.summary import scores
 from gradwire_experiments.sweep.board import Board, Note
 
@@ -122,7 +123,7 @@ def _share_done(note: Note) -> float:
 
 def _score(folder: Path) -> str:
     with suppress(StorageError):
-        tested = read_log(folder, ("eval",)).tables["eval"]
-        if last := {name: column[-1] for name, column in tested.items() if len(column)}:
-            return f"test {scores(last)}"
+        log = read_log(folder, ("eval",))
+        if last := {name: column[-1] for name, column in log.tables["eval"].items() if len(column)}:
+            return f"test {scores(last, metrics=metrics_of(log))}"
     return ""

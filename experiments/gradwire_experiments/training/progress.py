@@ -55,7 +55,6 @@ class Display(Warnings):
 
     @contextmanager
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:
-
         # The first round pays for imports and compiling, so the speed is that of the rounds after it.
         self._sim, self._first_round, self._start = sim, sim.round + 1, 0.0
         self._recent: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_ROUNDS)
@@ -83,25 +82,24 @@ class Display(Warnings):
             yield
 
     def update(self, rows: "Rows") -> None:
-        sim = self._sim
+        sim, task = self._sim, self._sim.dispatcher.task
         now = time.monotonic() - sim.timer.seconds.get("features", 0.0)
         if "eval" in rows:
             tested = {name: values[0] for name, values in rows["eval"].items()}
-            self._tested = f"  test {scores(tested, brief=True)}"
+            self._tested = f"  test {scores(tested, brief=True, metrics=task.metrics)}"
             return
         row = {name: values[0] for name, values in rows["train"].items()}
         self._examples += row["examples"]
         if sim.round == self._first_round:
             self._start, self._examples = now, 0
-        if sim.dispatcher.task.loss_name in row:
+        if task.loss_name in row:
             self._recent.append(row)
         if now - self._shown_at < (_LINE_SECONDS if self._bar.disable else 0.1) and not sim.finished:
             return
         self._shown_at = now
-        task = sim.dispatcher.task
         names = [metric.name for metric in task.metrics if self._recent and metric.name in self._recent[0]]
         means = {name: sum(each[name] for each in self._recent) / len(self._recent) for name in names}
-        text = f"{scores(means)}{self._tested}"
+        text = f"{scores(means, metrics=task.metrics)}{self._tested}"
         if (seconds := now - self._start) > 0:
             left = Seconds.of(round(seconds / (sim.round - self._first_round) * (sim.rounds - sim.round)))
             text += f"  {self._examples / seconds:,.0f} {self._unit}/s  {left.brief()} left"

@@ -12,7 +12,7 @@ from gradwire.comm.collectives import PerWorker
 from gradwire.comm.group import Group
 from gradwire.config import registry
 from gradwire.config.options import Plugin, option_types, split_name
-from gradwire.errors import ConfigError
+from gradwire.errors import ConfigError, UnknownOption
 from gradwire.layout import Layout
 from gradwire.plugins.common import AnySettings, Footprint
 
@@ -61,7 +61,9 @@ class Aggregator(Plugin, ABC):
             inner = super().build({"name": name, **table})
         except ConfigError as error:
             if cls is Aggregator and error.key in table and registry.misspells(error.key, "feedback"):
-                raise ConfigError(f'{name} has no such option. Did you mean "feedback"?', error.key) from None
+                raise UnknownOption(
+                    f'{name} has no such option. Did you mean "feedback"?', error.key
+                ) from None
             raise
         try:
             rule, options = split_name(feedback)

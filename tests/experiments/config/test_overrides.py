@@ -142,6 +142,22 @@ def test_a_warm_up_that_outlasts_the_run_gives_a_warning(settings, key, recwarn)
     assert f"{key}.warmup: lasts 5 rounds, and the run only 4" in str(recwarn.pop().message)
 
 
+def test_so_does_one_that_outlasts_its_schedule():
+    with pytest.warns(UserWarning, match="lasts 5 rounds, and the schedule only 3"):
+        simulate(TWO, rounds=9, algorithm={"schedule": {"warmup": 5, "length": 3}})
+
+
+@pytest.mark.parametrize(
+    ("table", "optimizer", "lr"),
+    [({"lr": 0.1}, "adamw", 0.1), ({"optimizer": "adamw"}, "sgd", 0.1), ({}, "adamw", 0.001)],
+)
+def test_a_loaded_config_remembers_whether_its_rate_was_stated(table, optimizer, lr):
+    assert (
+        load_config(load_config({"algorithm": table}), [f"algorithm.optimizer={optimizer}"]).algorithm.lr
+        == lr
+    )
+
+
 class Undecorated(Sign):
     scale: Positive = 1.0
 

@@ -75,9 +75,9 @@ def test_a_row_is_written_as_its_headline_and_its_loss():
     assert summary.scores(row, metrics=LISTED) == "perplexity 20.00  log loss 3.000"
     assert summary.scores(row, brief=True, metrics=LISTED) == "perplexity 20.00"
     usual = {"cross_entropy_loss": 0.5, "top5_accuracy": 1.0, "top1_accuracy": 0.75}
-    assert summary.scores(usual) == "accuracy 75.00%  loss 0.5000"
-    assert summary.scores(usual, brief=True) == "75.00%"
-    assert summary.scores({"loss": None}) == "loss nan"
+    assert summary.scores(usual, metrics=USUAL_METRICS) == "accuracy 75.00%  loss 0.5000"
+    assert summary.scores(usual, brief=True, metrics=USUAL_METRICS) == "75.00%"
+    assert summary.scores({"loss": None}, metrics=USUAL_METRICS) == "loss nan"
 
 
 def test_the_summary_the_timing_and_the_figures_follow_the_listed_metrics(tmp_path):
