@@ -103,7 +103,7 @@ class DDPHook:
     def _aggregate(self) -> Tensor:
         host = self._host
         group = self._rounds.begin_round(host.homes)
-        if not all(host.meet("the gradients", bool(self._gradient.isfinite().all()))):
+        if not all(host.all_gather_in_round("the gradients", bool(self._gradient.isfinite().all()))):
             # No residual is spoiled, and a GradScaler sees the overflow on every rank and skips the step.
             self.bytes_up = 0
             return self._gradient.fill_(math.nan)

@@ -41,6 +41,7 @@ VARIABLES = {
     "Group": "group",
     "Log": "log",
     "Rig": "rig",
+    "Round": "sim",
     "Schedule": "schedule",
     "Settings": "settings",
     "Simulation": "sim",
@@ -48,7 +49,13 @@ VARIABLES = {
 }
 # The sections in which all that stands in a table, or is written as a call, is part of the promise.
 REFERENCE = {
-    "python": ["A whole run", "Round by round", "The dispatcher and the timer", "For plugin authors"],
+    "python": [
+        "A whole run",
+        "Round by round",
+        "Hooks",
+        "The dispatcher and the timer",
+        "For plugin authors",
+    ],
     "plugins": ["Aggregators and the Group"],
     "data": ["In Python"],
     "models": ["In Python"],

@@ -47,6 +47,6 @@ if __name__ == "__main__":
     results["hook"] = powersgd_beside_pytorch(gloo)
     Path(sys.argv[1], f"{mpi.rank}.pickle").write_bytes(pickle.dumps(results))
     # PyTorch's hook leaves callbacks that own the process group on gloo's threads, which can abort a normal exit.
-    mpi.share("the end", None)
+    mpi.all_gather_objects("the end", None)
     MPI.Finalize()
     os._exit(0)

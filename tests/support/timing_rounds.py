@@ -4,7 +4,7 @@ from gradwire.timing.clock import Clock
 from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
 from gradwire.timing.profile import ModelProfile
-from gradwire.timing.record import PHASES, Collective, Message, Round, Work
+from gradwire.timing.record import PHASES, Collective, Message, RoundRecord, Work
 from gradwire.timing.rounds import Rounds
 
 MB = 10**6
@@ -34,11 +34,11 @@ def clock(compute=None, model=None, seed=0, workers=16, **network):
 
 
 def seconds(clock, *collectives, number=1, **fields):
-    return clock.seconds(Round(number, list(collectives), **fields))
+    return clock.seconds(RoundRecord(number, list(collectives), **fields))
 
 
 def prices(clock, *collectives, **fields):
     """The sum of the collectives' prices, and the bytes that cross the links."""
-    passages = clock.timeline(Rounds.of(Round(1, list(collectives), **fields))).passages
+    passages = clock.timeline(Rounds.of(RoundRecord(1, list(collectives), **fields))).passages
     total = sum((passage.price for passage in passages[1:]), passages[0].price)
     return total.seconds.item(), total.link_bytes.item()

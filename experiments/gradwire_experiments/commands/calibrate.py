@@ -54,7 +54,7 @@ def calibrate(
             _check(out, calibration.HEADER)
 
     with reproducible(place, threads=1), closing(connect(kind, place)) as links:
-        links.agree("checking the options", check)
+        links.run_everywhere("checking the options", check)
         job, fit = calibration.describe(links), calibration.measure(links, size)
     if links.rank:
         return

@@ -65,7 +65,7 @@ def try_all(
             trials.append(_try(alike, datasets, forks, processes))
         return trials
 
-    trials = [trial for share in world.agree("checking the runs", own_share) for trial in share]
+    trials = [trial for share in world.run_everywhere("checking the runs", own_share) for trial in share]
     if folders := [folder for trial in trials for folder in trial.other_data]:
         error = inputs.other_data(folders)
         error.everywhere = True

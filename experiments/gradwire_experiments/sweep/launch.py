@@ -95,7 +95,9 @@ class _Sweep:
     ) -> None:
         self._request, self._points, self._world = request, points, world
         self._watchdog, self._received = watchdog, received
-        self._part, self._parts, can_fork = world.agree("checking the options", self._check_options)[0]
+        self._part, self._parts, can_fork = world.run_everywhere("checking the options", self._check_options)[
+            0
+        ]
         self._forks = can_fork and not (watchdog and (request.procs_per_run or 1) > 1)
         self._datasets = Datasets()
 
@@ -132,7 +134,7 @@ class _Sweep:
             if queue:
                 self._do_runs(board, queue, states, trials, self._heading(out, len(own), len(queue)))
             # A network file system may show a rank the others' notes late, but never its own.
-            views = world.share("closing the sweep", (board.notes(), board.stop_signal()))
+            views = world.all_gather_objects("closing the sweep", (board.notes(), board.stop_signal()))
             notes = {n: note for seen, _ in views for n, note in seen.items() if note["status"] != "running"}
             stop = max(number for _, number in views)
             if world.rank == 0:
@@ -215,7 +217,7 @@ class _Sweep:
             while any(note["status"] == "running" for note in board.notes().values()):
                 tick()
                 time.sleep(forking.POLL_SECONDS)
-            world.share("the end of the runs", None)
+            world.all_gather_objects("the end of the runs", None)
 
     def _heading(self, out: Path, own: int, waiting: int) -> str:
         part = f" (part {self._part} of {self._parts})" * (self._parts > 1)
@@ -234,4 +236,4 @@ class _Sweep:
 
     def _on_first(self, step: str, function: Callable[[], Any]) -> Any:
         """Call `function` on rank 0, and give every rank its result or its error."""
-        return self._world.agree(step, lambda: None if self._world.rank else function())[0]
+        return self._world.run_everywhere(step, lambda: None if self._world.rank else function())[0]

@@ -64,13 +64,13 @@ def do_runs(queue: RunQueue, datasets: Datasets, team: Transport, watchdog: Watc
     """Do one run after another until the board has no more. The team's first rank takes them."""
     while True:
         queue.tick()
-        number = team.share("taking a run", None if team.rank else queue.board.take())[0]
+        number = team.all_gather_objects("taking a run", None if team.rank else queue.board.take())[0]
         if number is None:
             return
         transport = LeavableTeam(team)
         own = attempt(partial(_run, queue, number, datasets, transport, watchdog), queue.folders[number])
         transport.leave()
-        endings = team.share("ending a run", own)
+        endings = team.all_gather_objects("ending a run", own)
         if watchdog:
             watchdog.end_run()
         if team.rank == 0:

@@ -230,7 +230,9 @@ def break_even(method: Callable[[float], float], dense: Callable[[float], float]
 def _against_dense(
     prediction: Prediction, baseline: Prediction | None, target: Target | None
 ) -> dict[str, Any] | None:
-    aggregates = any(made_by_aggregator(leg) for group in prediction.run.groups for leg in group.legs)
+    aggregates = any(
+        made_by_aggregator(collective) for group in prediction.run.groups for collective in group.collectives
+    )
     if prediction.dense or not (baseline or aggregates):
         return None
     own, other = prediction.rounds_to(target), baseline.rounds_to(target) if baseline else None
@@ -256,7 +258,9 @@ def _notes(prediction: Prediction) -> list[str]:
             "Its network and speeds decided which updates it trained on. For others, "
             "this predicts time per round, not accuracy."
         )
-    if any(s.kind == "exchange" and not made_by_aggregator(s) for group in run.groups for s in group.legs):
+    if any(
+        s.kind == "exchange" and not made_by_aggregator(s) for group in run.groups for s in group.collectives
+    ):
         notes.append("For other numbers of workers, each keeps its logged exchanges with neighbours.")
     if setup.network.overlap and not any(group.layerwise for group in run.groups):
         notes.append("Its aggregator needs the whole gradient, so nothing overlaps.")

@@ -86,7 +86,7 @@ class Fit:
 
 def describe(transport: Transport) -> str:
     """Name the job's processes, hosts and transport in a few words."""
-    hosts = len(set(transport.share("finding the hosts", socket.gethostname())))
+    hosts = len(set(transport.all_gather_objects("finding the hosts", socket.gethostname())))
     return f"{transport.size} processes on {hosts} host{'s' * (hosts > 1)}, over {transport.name}"
 
 
@@ -106,8 +106,8 @@ def measure(transport: Transport, largest_bytes: float) -> Fit:
 def _seconds(transport: Transport, slices: list[torch.Tensor], count: int) -> float:
     """Time one all-reduce on the slowest process. All get that value, and so take the same decisions."""
     sizes = [len(each) for each in slices]
-    transport.share("starting a measurement", None)
+    transport.all_gather_objects("starting a measurement", None)
     start = now()
     for _ in range(count):
         transport.all_gather(transport.all_to_all(slices, sizes)[0], sizes)
-    return max(transport.share("ending a measurement", now() - start)) / count
+    return max(transport.all_gather_objects("ending a measurement", now() - start)) / count

@@ -20,7 +20,7 @@ from gradwire.timing.compute import Compute
 from gradwire.timing.network import Network
 from gradwire.timing.profile import ModelProfile
 from gradwire.timing.record import PHASES
-from gradwire.timing.rounds import Ints, Leg, Rounds
+from gradwire.timing.rounds import CollectiveRows, Ints, Rounds
 from gradwire.timing.workers_file import WorkersFile
 from gradwire_experiments.results.finding import find
 from gradwire_experiments.results.labels import printable
@@ -138,7 +138,7 @@ class LoggedRun:
 
 
 def _take(rounds: Rounds, rows: Ints) -> Rounds:
-    def arrays(of: Leg | Rounds) -> dict[str, Any]:
+    def arrays(of: CollectiveRows | Rounds) -> dict[str, Any]:
         values = {field.name: getattr(of, field.name) for field in fields(of)}
         return {
             name: value[:, rows] if value.ndim == 3 else value[rows]
@@ -146,8 +146,8 @@ def _take(rounds: Rounds, rows: Ints) -> Rounds:
             if isinstance(value, np.ndarray)
         }
 
-    legs = [replace(leg, **arrays(leg)) for leg in rounds.legs]
-    return replace(rounds, legs=legs, **arrays(rounds))
+    collectives = [replace(collective, **arrays(collective)) for collective in rounds.collectives]
+    return replace(rounds, collectives=collectives, **arrays(rounds))
 
 
 def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
@@ -169,7 +169,7 @@ def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
         frozen = train["round"][row] <= frozen_rounds
         members[bool(in_step), bool(layerwise), tuple(forms[begin:end]), frozen].append(row)
 
-    def leg(kind: str, label: str, count: int, rows: Ints) -> Leg:
+    def collective(kind: str, label: str, count: int, rows: Ints) -> CollectiveRows:
         cells = starts[rows, None] + np.arange(count)
         sizes = [
             messages[key][cells].astype(np.float64)
@@ -179,13 +179,13 @@ def _groups(tables: Mapping[str, Table], frozen_rounds: int) -> list[Rounds]:
         seconds = np.stack([messages[f"{phase}_seconds"][cells] for phase in PHASES])
         decode, span = (collectives[key][rows].astype(np.float64) for key in ("decode_seconds", "span"))
         workers = messages["worker"][cells].astype(np.int64)
-        return Leg(kind, label, workers, up, down, batches, examples, seconds, decode, span)
+        return CollectiveRows(kind, label, workers, up, down, batches, examples, seconds, decode, span)
 
     groups = []
     for (in_step, layerwise, form, _), rows in members.items():
-        legs = [leg(*each[:3], begins[rows] + n) for n, each in enumerate(form)]
+        own = [collective(*each[:3], begins[rows] + n) for n, each in enumerate(form)]
         times = [
             train[f"{name}_seconds"][rows].astype(np.float64) for name in ("aggregate", "update", "decided")
         ]
-        groups.append(Rounds(train["round"][rows].astype(np.int64), legs, in_step, layerwise, *times))
+        groups.append(Rounds(train["round"][rows].astype(np.int64), own, in_step, layerwise, *times))
     return groups

@@ -39,8 +39,13 @@ class Replanner:
         self.asynchronous = self._deadline == math.inf and not self._over_selects
         self._population = run.workers
 
-        legs = [(g.numbers, leg) for g in run.groups for leg in g.legs if leg.batches.any()]
-        rows = [[*np.broadcast_arrays(n[:, None], s.workers, s.batches, s.examples)] for n, s in legs]
+        collectives = [
+            (g.numbers, collective)
+            for g in run.groups
+            for collective in g.collectives
+            if collective.batches.any()
+        ]
+        rows = [[*np.broadcast_arrays(n[:, None], s.workers, s.batches, s.examples)] for n, s in collectives]
         numbers, workers, batches, examples = (
             np.concatenate([row[n].ravel() for row in rows] or [np.zeros(1)]) for n in range(4)
         )
@@ -53,14 +58,16 @@ class Replanner:
 
     def plan(self, rounds: Rounds, clock: Clock) -> PlannedTimes:
         """Plan the times of the workers that were sent the model, who are those of the first collective."""
-        workers = rounds.legs[0].workers
+        workers = rounds.collectives[0].workers
         known = workers % self._population
         places = np.searchsorted(self._ids, known).clip(max=len(self._ids) - 1)
         batches, examples = (np.where(self._ids[places] == known, w[places], w.mean()) for w in self._work)
-        hands = handed([leg.kind for leg in rounds.legs], rounds.in_step, clock.network.topology)
+        hands = handed(
+            [collective.kind for collective in rounds.collectives], rounds.in_step, clock.network.topology
+        )
         down = np.zeros((len(workers), 1))
-        for leg, hand in zip(rounds.legs, hands, strict=True):
-            down += leg.bytes_down.mean(1, keepdims=True) * (hand and leg.kind in BROADCASTS)
+        for collective, hand in zip(rounds.collectives, hands, strict=True):
+            down += collective.bytes_down.mean(1, keepdims=True) * (hand and collective.kind in BROADCASTS)
         up = _upload(rounds)
         up = np.where(up > 0, up, self._usual_upload)
 
@@ -91,4 +98,4 @@ class Replanner:
 def _upload(rounds: Rounds) -> Floats:
     """Return the bytes that the mean worker sends up in each round."""
     nothing = np.zeros((len(rounds.numbers), 1))
-    return sum((leg.bytes_up.mean(1, keepdims=True) for leg in rounds.legs), nothing)
+    return sum((collective.bytes_up.mean(1, keepdims=True) for collective in rounds.collectives), nothing)

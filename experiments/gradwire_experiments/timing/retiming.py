@@ -46,11 +46,15 @@ class Retimer:
         groups = self.run.groups
         if workers == self.run.setup.cohort:
             return None
-        buffer = max((group.legs[0].workers.shape[1] for group in groups if _decided(group)), default=0)
+        buffer = max(
+            (group.collectives[0].workers.shape[1] for group in groups if _decided(group)), default=0
+        )
         if workers < buffer and self.planner.asynchronous:
             return f"waits for {buffer} updates, so it needs as many workers."
         if any(
-            s.kind == "exchange" and variants.made_by_aggregator(s) for group in groups for s in group.legs
+            s.kind == "exchange" and variants.made_by_aggregator(s)
+            for group in groups
+            for s in group.collectives
         ):
             return (
                 "has an aggregator whose exchanges depend on the number of workers. Run it with that number."
@@ -70,7 +74,10 @@ class Retimer:
             if factor != 1 and not asynchronous:  # a buffer keeps its size, and fills sooner
                 population = setup.cohort if run.setup.cohort == run.workers else run.workers
                 rounds = variants.resized(rounds, factor, population)
-            examples = sum((leg.examples.sum(1) for leg in rounds.legs), np.zeros(len(rounds.numbers)))
+            examples = sum(
+                (collective.examples.sum(1) for collective in rounds.collectives),
+                np.zeros(len(rounds.numbers)),
+            )
             plan, replanned = None, False
             if _decided(logged):
                 plan, own = self.planner.plan(rounds, clock), self.planner.plan(logged, self._own_clock)
@@ -113,7 +120,7 @@ def retimed(log: Log, keys: Mapping[str, Any]) -> Floats:
 
 
 def _decided(rounds: Rounds) -> bool:
-    return bool(rounds.legs) and not np.isnan(rounds.decided_seconds).any()
+    return bool(rounds.collectives) and not np.isnan(rounds.decided_seconds).any()
 
 
 def _columns(timed: TimedRounds) -> Columns:
@@ -125,13 +132,15 @@ def _columns(timed: TimedRounds) -> Columns:
     timeline, zero = timed.timeline, np.zeros(len(timed.rounds.numbers))
     work, decode, price, link_bytes = np.zeros((len(PHASES), len(zero))), zero, zero, zero
     free = zero[:, None]  # when each worker would be done, if the links took no time
-    for n, passage in enumerate(timeline.passages):
-        decoding = passage.decoding[1] - passage.decoding[0]
-        free = (carried(free, timeline.passages[n - 1].leg, passage.leg) if n else free) + passage.work.sum(0)
-        if passage.transfers:
+    for n, times in enumerate(timeline.collective_times):
+        decoding = times.decoding[1] - times.decoding[0]
+        free = (
+            carried(free, timeline.collective_times[n - 1].collective, times.collective) if n else free
+        ) + times.work.sum(0)
+        if times.transfers:
             free = free.max(1, keepdims=True) + decoding
-        work, decode = work + passage.work.mean(2), decode + decoding[:, 0]
-        price, link_bytes = price + passage.price.seconds, link_bytes + passage.price.link_bytes
+        work, decode = work + times.work.mean(2), decode + decoding[:, 0]
+        price, link_bytes = price + times.price.seconds, link_bytes + times.price.link_bytes
 
     phases = dict(zip(PHASES, work, strict=True))
     decode = decode + timeline.aggregate_seconds

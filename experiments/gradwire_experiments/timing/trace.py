@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradwire import ConfigError
-from gradwire.timing.clock import Clock, Passage
+from gradwire.timing.clock import Clock, CollectiveTimes
 from gradwire.timing.prices import BROADCASTS
 from gradwire.timing.record import PHASES, handed
 from gradwire.timing.rounds import Floats
@@ -92,26 +92,26 @@ def chrome_trace(runs: Sequence[tuple[str, list[Span]]]) -> dict[str, Any]:
 def _synchronous(timed: TimedRounds, row: int, clock: Clock) -> Iterator[Span]:
     """Yield a round's spans, in order within each lane. The caller trims those that overlap."""
     timeline, rounds, star = timed.timeline, timed.rounds, clock.network.topology == "star"
-    kinds = [leg.kind for leg in rounds.legs]
+    kinds = [collective.kind for collective in rounds.collectives]
     served = star or handed([*kinds, "broadcast"], rounds.in_step, clock.network.topology)[-1]
     everyone: dict[int, None] = {}
-    for passage in timeline.passages:
-        leg, shape = passage.leg, passage.leg.workers.shape
-        detail = f"{leg.kind} {leg.label}".strip()
-        decoding = [float(each[row, 0]) for each in passage.decoding]
-        transfers = [[np.broadcast_to(each, shape)[row] for each in pair] for pair in passage.transfers]
+    for times in timeline.collective_times:
+        collective, shape = times.collective, times.collective.workers.shape
+        detail = f"{collective.kind} {collective.label}".strip()
+        decoding = [float(each[row, 0]) for each in times.decoding]
+        transfers = [[np.broadcast_to(each, shape)[row] for each in pair] for pair in times.transfers]
         for starts, ends in transfers:
             yield Span(NETWORK, "communication", float(starts.min()), float(ends.max()), detail=detail)
         if served:
             yield Span(SERVER, "decode", decoding[0], decoding[1])
-        uploads = star and leg.kind not in BROADCASTS and not clock.overlaps(rounds, leg)
-        upload = _upload_seconds(passage, row, clock) if uploads else None
-        for n, worker in enumerate(leg.workers[row].tolist()):
-            now = float(np.broadcast_to(passage.begun, shape)[row, n])
+        uploads = star and collective.kind not in BROADCASTS and not clock.overlaps(rounds, collective)
+        upload = _upload_seconds(times, row, clock) if uploads else None
+        for n, worker in enumerate(collective.workers[row].tolist()):
+            now = float(np.broadcast_to(times.begun, shape)[row, n])
             if worker in everyone:
                 yield Span(worker, "waiting", 0.0, now)
             everyone[worker] = None
-            for phase, seconds in zip(PHASES, passage.work[:, row, n].tolist(), strict=True):
+            for phase, seconds in zip(PHASES, times.work[:, row, n].tolist(), strict=True):
                 yield Span(worker, "update" if phase == "step" else phase, now, now := now + seconds)
             for turn, (starts, ends) in enumerate(transfers):
                 start, end = float(starts[n]), float(ends[n])
@@ -124,11 +124,11 @@ def _synchronous(timed: TimedRounds, row: int, clock: Clock) -> Iterator[Span]:
     yield from _closing(timed, row, [SERVER] if served or not everyone else list(everyone), 0.0)
 
 
-def _upload_seconds(passage: Passage, row: int, clock: Clock) -> Floats:
+def _upload_seconds(times: CollectiveTimes, row: int, clock: Clock) -> Floats:
     """Return the longest that each upload on a star can take. After that, a worker is only waiting."""
-    network, sizes = clock.network, passage.leg.bytes_up[row]
+    network, sizes = clock.network, times.collective.bytes_up[row]
     shared = sizes.sum() / (network.server_bandwidth or network.bandwidth)
-    own = sizes / clock.population.links(passage.leg.workers[row])[0]
+    own = sizes / clock.population.links(times.collective.workers[row])[0]
     return np.asarray(network.latency + np.maximum(own, shared))
 
 
@@ -144,7 +144,9 @@ def _planned(timed: TimedRounds, row: int, asynchronous: bool) -> Iterator[Span]
         ):
             yield Span(worker, part, now, min(now := now + float(seconds), waited))
     yield Span(SERVER, "waiting", 0.0, waited)
-    decoding = sum(float(p.decoding[1][row, 0] - p.decoding[0][row, 0]) for p in timed.timeline.passages)
+    decoding = sum(
+        float(p.decoding[1][row, 0] - p.decoding[0][row, 0]) for p in timed.timeline.collective_times
+    )
     yield from _closing(timed, row, [SERVER], decoding)
 
 

@@ -5,58 +5,64 @@ from dataclasses import replace
 import numpy as np
 
 from gradwire.timing.record import PHASES
-from gradwire.timing.rounds import Ints, Leg, Rounds
+from gradwire.timing.rounds import CollectiveRows, Ints, Rounds
 
 
 def resized(rounds: Rounds, factor: float, population: int) -> Rounds:
     """Return the rounds with `factor` times the workers, who take the logged work and payloads in turn."""
-    return replace(rounds, legs=[_resized(s, rounds.numbers, factor, population) for s in rounds.legs])
+    return replace(
+        rounds, collectives=[_resized(s, rounds.numbers, factor, population) for s in rounds.collectives]
+    )
 
 
-def _resized(leg: Leg, numbers: Ints, factor: float, population: int) -> Leg:
-    before = leg.workers.shape[1]
+def _resized(collective: CollectiveRows, numbers: Ints, factor: float, population: int) -> CollectiveRows:
+    before = collective.workers.shape[1]
     count = max(round(before * factor), 1)
     population = max(population, count)
-    workers = np.sort((leg.workers[:, :1] + np.arange(count) * population // count) % population)
+    workers = np.sort((collective.workers[:, :1] + np.arange(count) * population // count) % population)
     # Each round starts one worker further on, so that a few workers stand for all that were logged.
     cells = np.arange(len(numbers))[:, None], (numbers[:, None] + np.arange(count)) % before
-    up, down = leg.bytes_up[cells], leg.bytes_down[cells]
-    span = np.ceil(leg.span * count / before)
-    if leg.kind == "all_gather":
+    up, down = collective.bytes_up[cells], collective.bytes_down[cells]
+    span = np.ceil(collective.span * count / before)
+    if collective.kind == "all_gather":
         down = up.sum(1, keepdims=True) - up
-    elif leg.kind == "exchange" and count == 1:
+    elif collective.kind == "exchange" and count == 1:
         up, down = 0 * up, 0 * down
-    elif leg.span.any():  # a sum of integers takes as many bits as its span
-        bits, new_bits = (np.maximum(np.frexp(each)[1], 1)[:, None] for each in (leg.span, span))
+    elif collective.span.any():  # a sum of integers takes as many bits as its span
+        bits, new_bits = (np.maximum(np.frexp(each)[1], 1)[:, None] for each in (collective.span, span))
         down = np.ceil(8 * down // bits * new_bits / 8)
-    work = leg.batches[cells], leg.examples[cells], leg.seconds[:, *cells]
-    decode_seconds = leg.decode_seconds * count / before
-    return Leg(leg.kind, leg.label, workers, up, down, *work, decode_seconds, span)
+    work = collective.batches[cells], collective.examples[cells], collective.seconds[:, *cells]
+    decode_seconds = collective.decode_seconds * count / before
+    return CollectiveRows(collective.kind, collective.label, workers, up, down, *work, decode_seconds, span)
 
 
 def uncompressed(rounds: Rounds, model_bytes: int) -> Rounds:
     """Return the rounds with one dense all-reduce in place of the aggregator, and no encoding or decoding."""
-    inner = [leg for leg in rounds.legs if made_by_aggregator(leg)]
-    legs: list[Leg] = []
-    for leg in rounds.legs:
-        whole, nothing = np.full(leg.workers.shape, float(model_bytes)), 0 * leg.span
-        if leg.kind == "downlink":
-            if not legs:  # it stood for the model; a later one stands for the all-reduce's result
-                legs.append(replace(leg, kind="model", bytes_down=whole))
-        elif not made_by_aggregator(leg):
-            legs.append(leg)
-        elif leg is inner[0]:
-            alike = [other for other in inner if other.workers.shape == leg.workers.shape]
+    inner = [collective for collective in rounds.collectives if made_by_aggregator(collective)]
+    collectives: list[CollectiveRows] = []
+    for collective in rounds.collectives:
+        whole, nothing = np.full(collective.workers.shape, float(model_bytes)), 0 * collective.span
+        if collective.kind == "downlink":
+            if not collectives:  # it stood for the model; a later one stands for the all-reduce's result
+                collectives.append(replace(collective, kind="model", bytes_down=whole))
+        elif not made_by_aggregator(collective):
+            collectives.append(collective)
+        elif collective is inner[0]:
+            alike = [other for other in inner if other.workers.shape == collective.workers.shape]
             batches, examples, seconds = (
                 np.sum([getattr(other, name) for other in alike], 0)
                 for name in ("batches", "examples", "seconds")
             )
             seconds[PHASES.index("encode")] = 0
             work = batches, examples, seconds, nothing, nothing
-            legs.append(Leg("all_reduce", leg.label, leg.workers, whole, whole, *work))
-    return replace(rounds, legs=legs, layerwise=True, aggregate_seconds=0 * rounds.aggregate_seconds)
+            collectives.append(
+                CollectiveRows("all_reduce", collective.label, collective.workers, whole, whole, *work)
+            )
+    return replace(
+        rounds, collectives=collectives, layerwise=True, aggregate_seconds=0 * rounds.aggregate_seconds
+    )
 
 
-def made_by_aggregator(leg: Leg) -> bool:
+def made_by_aggregator(collective: CollectiveRows) -> bool:
     """Whether the run's aggregator made this collective."""
-    return leg.label.partition("/")[0] == "aggregator"
+    return collective.label.partition("/")[0] == "aggregator"

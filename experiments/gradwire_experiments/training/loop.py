@@ -65,7 +65,7 @@ class Training:
                 (self._out / "logs").mkdir(exist_ok=True)
             return self._recorder.horizon, uuid.uuid4().hex
 
-        opened = transport.agree("opening the run", claim)[0]
+        opened = transport.run_everywhere("opening the run", claim)[0]
         assert opened
         sim.server.horizon, attempt = opened
         sim.host.worker_state.folder = self._out
@@ -77,7 +77,7 @@ class Training:
             if self._recorder:
                 self._recorder.begin(notes, attempt)
 
-        transport.agree("starting the log", begin)
+        transport.run_everywhere("starting the log", begin)
         self._begun = True
         self._note(
             f"rank {transport.rank} of {transport.size} starts after round {sim.round} of {sim.rounds}"
@@ -103,7 +103,7 @@ class Training:
             signalled = max(received, default=0) or self._progress.stop_signal()
             own = (signalled, self._checkpoint_is_due(), bool(log and log.due), sim.finished)
             stop, checkpoint, publish, finished = map(
-                max, zip(*self._transport.share("the next round", own), strict=True)
+                max, zip(*self._transport.all_gather_objects("the next round", own), strict=True)
             )
             if finished:
                 sim.server.stopped |= (
@@ -140,7 +140,7 @@ class Training:
                     recorder.save(name, product)
                 recorder.end("finished", model_round=sim.round)
 
-        self._transport.agree("closing the run", close)
+        self._transport.run_everywhere("closing the run", close)
         self._note("finished")
 
     def _save_unsaved(self) -> None:
@@ -153,7 +153,7 @@ class Training:
                 for name in names:
                     self._recorder.save(name, products[name])
 
-        self._transport.agree("saving a hook's products", save)
+        self._transport.run_everywhere("saving a hook's products", save)
 
     def _checkpoint(self) -> None:
         if self._sim.round == self._saved_round:
@@ -189,7 +189,7 @@ class Training:
     def _timers(self) -> list[TimerRow]:
         timer, rank = self._sim.timer, self._transport.rank
         own = [(label, rank, calls, timer.seconds[label]) for label, calls in timer.calls.items()]
-        rows = [row for part in self._transport.share("the timers", own) for row in part]
+        rows = [row for part in self._transport.all_gather_objects("the timers", own) for row in part]
         return self._recorder.timers(rows) if self._recorder else []
 
     def _record(self, error: BaseException) -> None:
@@ -203,7 +203,9 @@ class Training:
                 self._timers()
                 if self._recorder:
                     self._recorder.end(_STATUSES.get(type(error), "failed"), exits.describe(error))
-            self._transport.share("ending early", None)  # a launcher kills rank 0 once another has gone
+            self._transport.all_gather_objects(
+                "ending early", None
+            )  # a launcher kills rank 0 once another has gone
 
     def _note(self, text: str) -> None:
         path = self._out / "logs" / f"rank-{self._transport.rank}.log"

@@ -44,7 +44,7 @@ def connected(
                 raise ConfigError(problem, "--procs")
             return options, hashlib.sha256(repr([config.table() for config in configs]).encode()).digest()
 
-        first, *others = world.agree("reading the config", check)
+        first, *others = world.run_everywhere("reading the config", check)
         if any(other != first for other in others):
             raise TransportError("the ranks were given different configs, folders or options.")
         yield loaded, world, watchdog

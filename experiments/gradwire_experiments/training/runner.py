@@ -70,7 +70,9 @@ def execute(
     first, started = transport.rank == 0, launcher.detect()
     if (
         out
-        and transport.agree("looking at the folder", lambda: first and _is_finished(config, out, progress))[0]
+        and transport.run_everywhere(
+            "looking at the folder", lambda: first and _is_finished(config, out, progress)
+        )[0]
     ):
         return out
     made: list[Simulation] = []
@@ -81,9 +83,12 @@ def execute(
         here = min(started.local_size, transport.size) if started else 1
         estimate.needs(config, made[0], out, transport.size, here).check()
 
-    transport.agree("setting up", set_up)
+    transport.run_everywhere("setting up", set_up)
     place = (
-        out or transport.agree("choosing a folder", lambda: folder.create_new(name) if first else Path())[0]
+        out
+        or transport.run_everywhere(
+            "choosing a folder", lambda: folder.create_new(name) if first else Path()
+        )[0]
     )
     with _sparing_the_collector():
         _train(config, made.pop(), place, progress, transport, watchdog)

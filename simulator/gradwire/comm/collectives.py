@@ -222,7 +222,7 @@ class Collectives:
 
     def _meet(self, call: str, value: T) -> list[T]:
         step = f"{self.scope.lstrip('/') or 'the algorithm'}'s {call} (cohort {self.digest:08x})"
-        return self.host.meet(step, value, self._failure)
+        return self.host.all_gather_in_round(step, value, self._failure)
 
     def _record(self, kind: Kind, span: int = 0) -> None:
         if self.metered:

@@ -44,7 +44,7 @@ class Host:
 
     def end_round(self) -> tuple[list[Collective], dict[str, float]]:
         """The round's collectives and the values logged in it, from all the processes. Every process calls this."""
-        return merge(self.meet("the round's end", self.ledger.close()))
+        return merge(self.all_gather_in_round("the round's end", self.ledger.close()))
 
     def state_dict(self) -> dict[str, Any]:
         """What every process has alike between rounds. The workers' state is in `worker_state`."""
@@ -101,10 +101,10 @@ class Host:
                 "that is handed to a collective, and only collectives carry values between workers."
             )
 
-    def meet(self, step: str, value: T, failure: Diverged | None = None) -> list[T]:
+    def all_gather_in_round(self, step: str, value: T, failure: Diverged | None = None) -> list[T]:
         """Wait for the other processes and swap a small value. If a worker has diverged, all raise."""
         with self.timer("wait"):
-            met = self.transport.share(
+            met = self.transport.all_gather_objects(
                 f"{step} in round {self.round}", (value, failure.worker if failure else None)
             )
         if diverged := [worker for _, worker in met if worker is not None]:

@@ -72,7 +72,7 @@ class StageBackend(Backend):
         start, before = now(), self._computed_seconds()
         with torch.enable_grad():
             metrics = self._pass(network, batch, training=True)
-        reports = self.line.share("a batch's end", (metrics, is_finite(flat.gradient)))
+        reports = self.line.all_gather_objects("a batch's end", (metrics, is_finite(flat.gradient)))
         waited = now() - start - (self._computed_seconds() - before)
         self.timer.add("pipeline.wait", waited)
         self.timer.add("simulate", waited)  # so that it is not taken for the time of encoding
@@ -83,7 +83,7 @@ class StageBackend(Backend):
         return metrics
 
     def score(self, network: nn.Module, batch: Batch) -> Report:
-        return self.line.share("the scores", self._pass(network, batch, training=False))[-1]
+        return self.line.all_gather_objects("the scores", self._pass(network, batch, training=False))[-1]
 
     def rekey(self, *key: Key) -> None:
         super().rekey(*key)

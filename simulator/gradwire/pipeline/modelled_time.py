@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.pipeline.rows import StageRound
 from gradwire.timing.clock import Clock
-from gradwire.timing.record import Round, Work
+from gradwire.timing.record import RoundRecord, Work
 from gradwire.timing.stages import Schedule, stage_ends, timetable
 
 Pair = tuple[float, float]  # forward and backward
@@ -60,7 +60,7 @@ def _rates(clock: Clock, work: Work, share: Pair, slowness: float) -> Pair:
     return seconds * share[0], seconds * share[1]
 
 
-def _works(record: Round) -> dict[int, list[Work]]:
+def _works(record: RoundRecord) -> dict[int, list[Work]]:
     works: dict[int, list[Work]] = {}
     for collective in record.collectives:
         for worker, message in collective.messages.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradwire.storage.table import Rows
-from gradwire.timing.record import Round
+from gradwire.timing.record import RoundRecord
 
 _ADDED = ("bytes_up", "bytes_down")
 _LARGEST = ("seconds", "skipped", "aggregate_seconds", "update_seconds")
@@ -17,7 +17,7 @@ class StageRound:
     """What one stage did in a round, over all its replicas."""
 
     rows: Rows
-    record: Round
+    record: RoundRecord
     idle: bool
     metrics: Sequence[str]  # the columns that the loss and the metrics fill, which all stages have alike
     bytes_forward: int

@@ -27,7 +27,7 @@ from gradwire.task.task import Task
 from gradwire.timer import Timer
 from gradwire.timing.clock import Clock
 from gradwire.timing.profile import ModelProfile
-from gradwire.timing.record import Round
+from gradwire.timing.record import RoundRecord
 from gradwire.timing.stages import Schedule
 from gradwire.workers.stepper import Stepper
 
@@ -124,10 +124,10 @@ class StageStepper(Stepper):
     def check_planning(self) -> None:
         raise ConfigError("cannot be combined with an algorithm that plans its workers' times.", "pipeline")
 
-    def whole_round(self, play: Callable[[], tuple[Rows, Round]], clock: Clock) -> Rows:
+    def whole_round(self, play: Callable[[], tuple[Rows, RoundRecord]], clock: Clock) -> Rows:
         own, stages = self._stage_round(play), []
         with self.host.timer("wait"):
-            outcomes = self.backend.line.share("the stages' rounds", own)
+            outcomes = self.backend.line.all_gather_objects("the stages' rounds", own)
         for outcome in outcomes:
             if isinstance(outcome, Diverged):
                 raise outcome
@@ -148,7 +148,7 @@ class StageStepper(Stepper):
             for name, value in products.items()
         }
 
-    def _stage_round(self, play: Callable[[], tuple[Rows, Round]]) -> StageRound | Diverged:
+    def _stage_round(self, play: Callable[[], tuple[Rows, RoundRecord]]) -> StageRound | Diverged:
         """One stage's weights may diverge alone, and the others must hear of it."""
         backend = self.backend
         backend.sent, backend.reported = dict.fromkeys(backend.sent, 0), []
@@ -159,7 +159,9 @@ class StageStepper(Stepper):
         except Exception as error:
             error.add_note(f"Raised in stage {self.stage}, on the job's rank {self.world.rank}.")
             raise
-        replicas = self.host.meet("the stage's traffic", (*backend.sent.values(), backend.reported))
+        replicas = self.host.all_gather_in_round(
+            "the stage's traffic", (*backend.sent.values(), backend.reported)
+        )
         forward, backward, reported = zip(*replicas, strict=True)
         idle = not self.split.table[self.stage]["trainable_parameters"]
         return StageRound(rows, record, idle, max(reported), sum(forward), sum(backward))

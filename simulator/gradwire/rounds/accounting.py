@@ -23,7 +23,9 @@ class RoundNotes:
     decided_seconds: float | None = None
 
 
-def round_rows(round: record.Round, notes: RoundNotes, logged: dict[str, float], topology: Topology) -> Rows:
+def round_rows(
+    round: record.RoundRecord, notes: RoundNotes, logged: dict[str, float], topology: Topology
+) -> Rows:
     """The rows of the tables `train`, `collectives` and `messages`. The caller fills in the round's times."""
     collectives = round.collectives
     handed = record.handed([collective.kind for collective in collectives], round.in_step, topology)

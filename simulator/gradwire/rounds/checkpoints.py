@@ -45,15 +45,17 @@ class Checkpoints:
         """Store the simulation as it is between rounds, with rank 0's `notes`, which JSON must be able to hold."""
         partial, first = self._folder / ".partial", self._transport.rank == 0
         try:
-            self._transport.agree("starting a checkpoint", lambda: self._clear(partial) if first else None)
-            parts = self._transport.agree("writing a checkpoint", lambda: self._write_part(partial))
+            self._transport.run_everywhere(
+                "starting a checkpoint", lambda: self._clear(partial) if first else None
+            )
+            parts = self._transport.run_everywhere("writing a checkpoint", lambda: self._write_part(partial))
             if len(sums_of := {weights for weights, _ in parts}) > len({stage for stage, _ in sums_of}):
                 raise TransportError(
                     f"the processes hold different weights after round {self._host.round}. Their PyTorch builds "
                     "or processors differ, or a plugin draws random numbers that are not from `rng`."
                 )
             sums = {name: crc for _, part in parts for name, crc in part.items()}
-            self._transport.agree(
+            self._transport.run_everywhere(
                 "closing a checkpoint", lambda: self._commit(partial, sums, notes) if first else None
             )
         except StorageError:
@@ -64,10 +66,10 @@ class Checkpoints:
     def load(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
         """Restore the newest sound checkpoint, and give its notes. None if there is no checkpoint."""
         faults: list[str] = []
-        found = self._transport.share("finding the checkpoints", generations(self._folder))[0]
+        found = self._transport.all_gather_objects("finding the checkpoints", generations(self._folder))[0]
         for folder in found:
             try:
-                self._transport.agree("checking a checkpoint", lambda: self._verify(folder))  # noqa: B023
+                self._transport.run_everywhere("checking a checkpoint", lambda: self._verify(folder))  # noqa: B023
             except _Damaged as fault:
                 faults.append(str(fault))
                 continue

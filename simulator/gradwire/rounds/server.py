@@ -97,7 +97,7 @@ class Server:
         self.host.load_state_dict(state, homes)
         self.stepper.batches.load_state_dict(state)
 
-    def play_round(self, algorithm: Callable[[], None]) -> tuple[Rows, record.Round]:
+    def play_round(self, algorithm: Callable[[], None]) -> tuple[Rows, record.RoundRecord]:
         """Open the next round, call the algorithm, and give the round's rows and its record for the clock."""
         host, lender = self.host, self.stepper.lender
         host.begin_round()
@@ -119,7 +119,7 @@ class Server:
         if not (is_finite(self.model.weights) and is_finite(statistics)):
             raise Diverged(host.round, None)
         seconds = notes.aggregate_seconds, notes.update_seconds, notes.decided_seconds
-        round = record.Round(
+        round = record.RoundRecord(
             host.round, collectives, self.in_step, *seconds, self.settings.aggregator.layerwise
         )
         return round_rows(round, notes, logged, self.settings.network.topology), round

@@ -174,7 +174,7 @@ class Dispatcher:
         batches = {start: np.arange(start, min(start + size, len(examples))) for start in starts}
         reports = dict(zip(batches, self.score(examples, list(batches.values()), model), strict=True))
         totals: Report = {}
-        everyone = self.transport.share("evaluation", reports)
+        everyone = self.transport.all_gather_objects("evaluation", reports)
         for start, report in sorted(item for part in everyone for item in part.items()):
             for name, mean in report.items():
                 totals[name] = totals.get(name, 0.0) + mean * min(size, len(examples) - start)

@@ -73,7 +73,7 @@ class SyncBatchNorm(TorchFunctionMode):
         own, transport = term.cpu().numpy(), self._transport()
         with paused():
             start = perf_counter()
-            terms = transport.share(f"BatchNorm's {step} of {len(own)} sums", own)
+            terms = transport.all_gather_objects(f"BatchNorm's {step} of {len(own)} sums", own)
             self._timer.add("communicate", perf_counter() - start)
         self.on_sum(own.nbytes)
         # In order of size, so that it does not matter which process has which worker.

@@ -49,7 +49,9 @@ def _call(function: Callable[[Transport], object], rank: int, count: int, folder
     transport: Transport = Alone()
     if count > 1:
         transport = Distributed.start_on_this_host(folder, rank, count)
-        transport.share("the start", None)  # a rank that left at once would break the others' set-up
+        transport.all_gather_objects(
+            "the start", None
+        )  # a rank that left at once would break the others' set-up
     try:
         return pickle.dumps((function(transport), "", False))
     except Exception as error:

@@ -10,18 +10,18 @@ from gradwire.timing.network import Network
 from gradwire.timing.population import Population
 from gradwire.timing.prices import BROADCASTS, Price, decoded_share, price
 from gradwire.timing.profile import ModelProfile
-from gradwire.timing.record import PHASES, Round, handed
-from gradwire.timing.rounds import Floats, Ints, Leg, Rounds
+from gradwire.timing.record import PHASES, RoundRecord, handed
+from gradwire.timing.rounds import CollectiveRows, Floats, Ints, Rounds
 from gradwire.timing.workers_file import WorkersFile
 
 _FORWARD, _BACKWARD, _ENCODE = (PHASES.index(phase) for phase in ("forward", "backward", "encode"))
 
 
 @dataclass(frozen=True)
-class Passage:
-    """How the workers pass through a leg, in seconds from the start of each round."""
+class CollectiveTimes:
+    """When each worker computes and communicates in a collective, in seconds from the start of each round."""
 
-    leg: Leg
+    collective: CollectiveRows
     begun: Floats  # each worker starts its work,
     work: Floats  # which takes this long in each of the `PHASES`
     transfers: list[tuple[Floats, Floats]]  # the starts and ends of its communication
@@ -34,14 +34,14 @@ class Passage:
 class Timeline:
     """The course of some rounds. The server's `aggregate` and `update` come last in each."""
 
-    passages: list[Passage]
+    collective_times: list[CollectiveTimes]
     aggregate_seconds: Floats
     update_seconds: Floats
     seconds: Floats
 
 
-def carried(free: Floats, before: Leg, after: Leg) -> Floats:
-    """When the workers of a leg may begin. Others than those of the last one wait for all of those."""
+def carried(free: Floats, before: CollectiveRows, after: CollectiveRows) -> Floats:
+    """When the workers of a collective may begin. Others than those of the last one wait for all of those."""
     last: Floats = free.max(1, keepdims=True)
     if before.workers.shape != after.workers.shape:
         return last
@@ -77,7 +77,7 @@ class Clock:
             self.network, Compute(speedup=self.compute.speedup), self._workers, self._seed, self.model
         )
 
-    def seconds(self, round: Round) -> float:
+    def seconds(self, round: RoundRecord) -> float:
         """The round's modelled time."""
         return float(self.timeline(Rounds.of(round)).seconds[0])
 
@@ -112,54 +112,65 @@ class Clock:
 
     def timeline(self, rounds: Rounds) -> Timeline:
         """When everything happens in these rounds."""
-        kinds = [leg.kind for leg in rounds.legs]
-        passages: list[Passage] = []
+        kinds = [collective.kind for collective in rounds.collectives]
+        collective_times: list[CollectiveTimes] = []
         free = np.zeros((len(rounds.numbers), 1))
         decoding = np.zeros(len(rounds.numbers))
-        for leg, hand in zip(rounds.legs, handed(kinds, rounds.in_step, self.network.topology), strict=True):
-            if passages:
-                free = carried(free, passages[-1].leg, leg)
-            passages.append(self._pass(rounds, leg, hand, free))
-            free = passages[-1].done
-            decoding = decoding + (passages[-1].decoding[1] - passages[-1].decoding[0])[:, 0]
+        for collective, hand in zip(
+            rounds.collectives, handed(kinds, rounds.in_step, self.network.topology), strict=True
+        ):
+            if collective_times:
+                free = carried(free, collective_times[-1].collective, collective)
+            collective_times.append(self._time_collective(rounds, collective, hand, free))
+            free = collective_times[-1].done
+            decoding = decoding + (collective_times[-1].decoding[1] - collective_times[-1].decoding[0])[:, 0]
         end = np.where(np.isnan(rounds.decided_seconds), free.max(1), rounds.decided_seconds + decoding)
         aggregate, update = (
             s / self.compute.speedup for s in (rounds.aggregate_seconds, rounds.update_seconds)
         )
-        return Timeline(passages, aggregate, update, end + aggregate + update)
+        return Timeline(collective_times, aggregate, update, end + aggregate + update)
 
-    def overlaps(self, rounds: Rounds, leg: Leg) -> bool:
+    def overlaps(self, rounds: Rounds, collective: CollectiveRows) -> bool:
         """Whether this collective is sent in buckets during the backward pass."""
-        sums = leg.kind in ("all_reduce", "all_gather")
-        return self.network.overlap and rounds.layerwise and sums and bool((leg.batches == 1).all())
+        sums = collective.kind in ("all_reduce", "all_gather")
+        return self.network.overlap and rounds.layerwise and sums and bool((collective.batches == 1).all())
 
-    def _pass(self, rounds: Rounds, leg: Leg, handed: bool, begun: Floats) -> Passage:
-        network, work = self.network, self._work(rounds.numbers, leg)
+    def _time_collective(
+        self, rounds: Rounds, collective: CollectiveRows, handed: bool, begun: Floats
+    ) -> CollectiveTimes:
+        network, work = self.network, self._work(rounds.numbers, collective)
         ready = begun + work.sum(0)
         last = ready.max(1, keepdims=True)
-        if leg.kind == "compute" or (leg.kind in BROADCASTS and not handed):
-            return Passage(leg, begun, work, [], (last, last), ready, Price())
+        if collective.kind == "compute" or (collective.kind in BROADCASTS and not handed):
+            return CollectiveTimes(collective, begun, work, [], (last, last), ready, Price())
 
-        uplinks, downlinks = self.population.links(leg.workers)
-        cost = price(network, leg, handed, uplinks, downlinks)
-        decode = leg.decode_seconds[:, None] * decoded_share(network, leg) / self.compute.speedup
-        buckets = self._bucketed(rounds, begun, work) if self.overlaps(rounds, leg) else [(ready, 1.0)]
+        uplinks, downlinks = self.population.links(collective.workers)
+        cost = price(network, collective, handed, uplinks, downlinks)
+        decode = (
+            collective.decode_seconds[:, None] * decoded_share(network, collective) / self.compute.speedup
+        )
+        buckets = self._bucketed(rounds, begun, work) if self.overlaps(rounds, collective) else [(ready, 1.0)]
         whole = Price(cost.latency * len(buckets), cost.transfer, cost.link_bytes)
         if network.topology == "star":
             # Nobody waits for anybody else, except at the server.
-            arrivals = [last] if leg.kind in BROADCASTS else self._arrivals(buckets, leg, uplinks)
-            transfers = [] if leg.kind in BROADCASTS else [(buckets[0][0], arrivals[-1])]
+            arrivals = (
+                [last] if collective.kind in BROADCASTS else self._arrivals(buckets, collective, uplinks)
+            )
+            transfers = [] if collective.kind in BROADCASTS else [(buckets[0][0], arrivals[-1])]
             done = decoded = arrivals[-1] + decode
             if handed:
-                shared = leg.bytes_down.sum(1, keepdims=True) / (
+                shared = collective.bytes_down.sum(1, keepdims=True) / (
                     network.server_bandwidth or network.bandwidth
                 )
-                download, starts = np.maximum(leg.bytes_down / downlinks, shared), [*arrivals[:-1], decoded]
+                download, starts = (
+                    np.maximum(collective.bytes_down / downlinks, shared),
+                    [*arrivals[:-1], decoded],
+                )
                 done = starts[0]
                 for start, (_, share) in zip(starts, buckets, strict=True):
                     done = np.maximum(done, start) + network.latency + share * download
                 transfers.append((starts[0], done))
-            return Passage(leg, begun, work, transfers, (arrivals[-1], decoded), done, whole)
+            return CollectiveTimes(collective, begun, work, transfers, (arrivals[-1], decoded), done, whole)
 
         # Each bucket leaves when every worker has it ready, and the one before has gone.
         transfers, end = [], np.zeros_like(last)
@@ -167,7 +178,7 @@ class Clock:
             start = np.maximum(end, available.max(1, keepdims=True))
             end = start + np.reshape(cost.latency + share * cost.transfer, (-1, 1))
             transfers.append((start, end))
-        return Passage(leg, begun, work, transfers, (end, end + decode), end + decode, whole)
+        return CollectiveTimes(collective, begun, work, transfers, (end, end + decode), end + decode, whole)
 
     def _phase(self, numbers: Ints) -> Ints:
         return (numbers > self.model.frozen_rounds).astype(np.int64)
@@ -177,22 +188,24 @@ class Clock:
         seconds: Floats = batches * rates[:, :1] + examples * rates[:, 1:]
         return seconds
 
-    def _work(self, numbers: Ints, leg: Leg) -> Floats:
-        work = leg.seconds / self.compute.speedup
+    def _work(self, numbers: Ints, collective: CollectiveRows) -> Floats:
+        work = collective.seconds / self.compute.speedup
         if not self.compute.measured:
-            training = self._training(numbers, leg.batches, leg.examples)
+            training = self._training(numbers, collective.batches, collective.examples)
             forward = training * self._forward[self._phase(numbers), None]
             work[:_ENCODE] = 0
             work[_FORWARD], work[_BACKWARD] = forward, training - forward
-        return work * self.population.slowness(numbers, leg.workers)
+        return work * self.population.slowness(numbers, collective.workers)
 
-    def _arrivals(self, buckets: list[tuple[Floats, float]], leg: Leg, uplinks: Floats) -> list[Floats]:
+    def _arrivals(
+        self, buckets: list[tuple[Floats, float]], collective: CollectiveRows, uplinks: Floats
+    ) -> list[Floats]:
         """When the server has each bucket: after each worker's own upload, and after its link has drained."""
         latency, server = self.network.latency, self.network.server_bandwidth or self.network.bandwidth
-        own, arrivals = np.zeros(leg.workers.shape), []
+        own, arrivals = np.zeros(collective.workers.shape), []
         begun = sizes = own[:, :0]  # of all the uploads so far
         for ready, share in buckets:
-            start, size = np.maximum(own, ready), share * leg.bytes_up
+            start, size = np.maximum(own, ready), share * collective.bytes_up
             own = start + size / uplinks + latency
             begun, sizes = np.hstack([begun, start]), np.hstack([sizes, size])
             order = np.argsort(-begun, axis=1)

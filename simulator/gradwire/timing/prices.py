@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwire.timing.network import Network
-from gradwire.timing.rounds import Floats, Leg
+from gradwire.timing.rounds import CollectiveRows, Floats
 
 BROADCASTS = ("broadcast", "model", "downlink")
 
@@ -30,27 +30,36 @@ class Price:
         return self.latency + self.transfer
 
 
-def price(network: Network, leg: Leg, handed: bool, uplinks: Floats, downlinks: Floats) -> Price:
+def price(
+    network: Network, collective: CollectiveRows, handed: bool, uplinks: Floats, downlinks: Floats
+) -> Price:
     """Price a collective on the network's topology. Its result is `handed` to the workers, or goes to a server."""
-    if leg.kind == "compute" or (leg.kind in BROADCASTS and not handed):
+    if collective.kind == "compute" or (collective.kind in BROADCASTS and not handed):
         return Price()
     if network.topology == "star":
-        up = Price() if leg.kind in BROADCASTS else _spokes(network, leg.bytes_up, uplinks)
-        return up + _spokes(network, leg.bytes_down, downlinks) if handed else up
+        up = Price() if collective.kind in BROADCASTS else _spokes(network, collective.bytes_up, uplinks)
+        return up + _spokes(network, collective.bytes_down, downlinks) if handed else up
     if network.topology == "two_level":
-        return _two_level(network, leg, handed, np.minimum(uplinks, downlinks))
-    if leg.kind == "exchange":
-        slowest = np.maximum(leg.bytes_up / uplinks, leg.bytes_down / downlinks).max(1)
-        return Price(network.latency * (slowest > 0), slowest, leg.bytes_up.sum(1))
+        return _two_level(network, collective, handed, np.minimum(uplinks, downlinks))
+    if collective.kind == "exchange":
+        slowest = np.maximum(collective.bytes_up / uplinks, collective.bytes_down / downlinks).max(1)
+        return Price(network.latency * (slowest > 0), slowest, collective.bytes_up.sum(1))
     link = np.minimum(uplinks, downlinks).min(1)  # every worker passes data on, so the slowest sets the pace
     shape = _ring if network.topology == "ring" else _tree
-    return shape(leg.kind, handed, _Sizes.of(leg), leg.workers.shape[1], float(network.latency), link)
+    return shape(
+        collective.kind,
+        handed,
+        _Sizes.of(collective),
+        collective.workers.shape[1],
+        float(network.latency),
+        link,
+    )
 
 
-def decoded_share(network: Network, leg: Leg) -> float:
+def decoded_share(network: Network, collective: CollectiveRows) -> float:
     """Return the share of the decoding and adding that one machine does. Workers share an all-reduce's."""
-    count: int = leg.workers.shape[1]
-    if leg.kind != "all_reduce" or network.topology == "star":
+    count: int = collective.workers.shape[1]
+    if collective.kind != "all_reduce" or network.topology == "star":
         return 1.0
     return (max(_depth(count), 1) if network.topology == "tree" else 1) / count
 
@@ -65,8 +74,13 @@ class _Sizes:
     total: Floats
 
     @classmethod
-    def of(cls, leg: Leg) -> "_Sizes":
-        return cls(leg.bytes_up.max(1), leg.bytes_down.max(1), leg.bytes_up.min(1), leg.bytes_up.sum(1))
+    def of(cls, collective: CollectiveRows) -> "_Sizes":
+        return cls(
+            collective.bytes_up.max(1),
+            collective.bytes_down.max(1),
+            collective.bytes_up.min(1),
+            collective.bytes_up.sum(1),
+        )
 
 
 def _ring(
@@ -107,26 +121,26 @@ def _spokes(network: Network, sizes: Floats, links: Floats) -> Price:
     return Price(float(network.latency), np.maximum((sizes / links).max(1), shared), sizes.sum(1))
 
 
-def _two_level(network: Network, leg: Leg, handed: bool, links: Floats) -> Price:
+def _two_level(network: Network, collective: CollectiveRows, handed: bool, links: Floats) -> Price:
     """Price a collective on a ring within each node and a ring between the nodes, which have one link each."""
-    rounds, count = leg.workers.shape
-    node = leg.workers // network.workers_per_node
+    rounds, count = collective.workers.shape
+    node = collective.workers // network.workers_per_node
     place = (np.diff(node, axis=1, prepend=node[:, :1]) != 0).cumsum(1)
     slots = (place + count * np.arange(rounds)[:, None]).ravel()
 
     def by_node(values: Floats) -> Floats:
         return np.bincount(slots, values.ravel(), rounds * count).reshape(rounds, count).astype(np.float64)
 
-    members, sent, n = by_node(np.ones_like(links)), by_node(leg.bytes_up), _Sizes.of(leg)
+    members, sent, n = by_node(np.ones_like(links)), by_node(collective.bytes_up), _Sizes.of(collective)
     nodes, fullest, link = place[:, -1] + 1.0, members.max(1), links.min(1)
     near, fast, far = float(network.node_latency), float(network.node_bandwidth), float(network.latency)
 
     def within(size: Floats) -> Price:
         return Price((fullest - 1) * near, (fullest > 1) * size / fast)
 
-    if leg.kind == "exchange":  # the record does not name the neighbours, so all are taken to be far
-        busiest = np.maximum(sent, by_node(leg.bytes_down)).max(1)
-        alone = np.maximum(leg.bytes_up, leg.bytes_down).max(1) / fast
+    if collective.kind == "exchange":  # the record does not name the neighbours, so all are taken to be far
+        busiest = np.maximum(sent, by_node(collective.bytes_down)).max(1)
+        alone = np.maximum(collective.bytes_up, collective.bytes_down).max(1) / fast
         several = nodes > 1
         return Price(
             np.where(several, far, near) * (count > 1),
@@ -135,11 +149,11 @@ def _two_level(network: Network, leg: Leg, handed: bool, links: Floats) -> Price
         )
     lightest = np.where(members > 0, sent, np.inf).min(1)
     partial = _Sizes(np.where(fullest > 1, n.result, n.term), n.result, lightest, n.total)
-    between = _ring(leg.kind, handed, partial, nodes, far, link)
-    if leg.kind == "all_reduce" and handed:
-        local = _ring(leg.kind, handed, n, fullest, near, fast)
+    between = _ring(collective.kind, handed, partial, nodes, far, link)
+    if collective.kind == "all_reduce" and handed:
+        local = _ring(collective.kind, handed, n, fullest, near, fast)
         return between + Price(local.latency, local.transfer)
-    if leg.kind != "all_gather":
+    if collective.kind != "all_gather":
         return between + within(n.result)
     others = (nodes > 1) * handed  # the other nodes' payloads go round each node
     passed = within(n.total - lightest)

@@ -48,7 +48,7 @@ class Collective:
 
 
 @dataclass(slots=True)
-class Round:
+class RoundRecord:
     """A round's collectives in order, and the server's own measured work.
 
     `decided_seconds` is set when planned times decided how long the server waited for its workers: until a

@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire.timing.record import PHASES, Collective, Round
+from gradwire.timing.record import PHASES, Collective, RoundRecord
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Leg:
+class CollectiveRows:
     """One collective and the work before it. Arrays have a row per round and a column per worker."""
 
     kind: str
@@ -61,13 +61,13 @@ class Leg:
 
 @dataclass(frozen=True)
 class Rounds:
-    """Rounds that have the same collectives among the same number of workers. See `record.Round`.
+    """Rounds that have the same collectives among the same number of workers. See `record.RoundRecord`.
 
     They also agree on which collectives follow a single batch, since only those can overlap with it.
     """
 
     numbers: Ints
-    legs: list[Leg] = field(repr=False)
+    collectives: list[CollectiveRows] = field(repr=False)
     in_step: bool
     layerwise: bool
     aggregate_seconds: Floats
@@ -75,9 +75,11 @@ class Rounds:
     decided_seconds: Floats  # NaN where there is none
 
     @classmethod
-    def of(cls, round: Round) -> Self:
+    def of(cls, round: RoundRecord) -> Self:
         """Convert a single round's record."""
-        legs = [Leg.of(collective) for collective in round.collectives if collective.messages]
+        collectives = [
+            CollectiveRows.of(collective) for collective in round.collectives if collective.messages
+        ]
         decided = np.nan if round.decided_seconds is None else round.decided_seconds
         times = np.array([[round.aggregate_seconds], [round.update_seconds], [decided]], dtype=np.float64)
-        return cls(np.array([round.number]), legs, round.in_step, round.layerwise, *times)
+        return cls(np.array([round.number]), collectives, round.in_step, round.layerwise, *times)

@@ -70,7 +70,7 @@ def _of(dispatcher: Dispatcher, head: nn.Module, examples: Examples) -> Arrays:
     features, step = np.empty(0, np.float32), _BATCHES_AT_ONCE * transport.size
     for first in range(0, len(starts), step):
         own = starts[first : first + step][transport.rank :: transport.size]
-        for part in transport.agree("the features", lambda: {start: batch(start) for start in own}):  # noqa: B023
+        for part in transport.run_everywhere("the features", lambda: {start: batch(start) for start in own}):  # noqa: B023
             for start, values in part.items():
                 if not len(features):
                     features = np.empty((len(examples), *values.shape[1:]), np.float32)

@@ -29,7 +29,9 @@ class BufferMean:
     def finish(self) -> None:
         """Leave the result in the model, on every process."""
         host, nbytes = self._host, wire.nbytes(self.start)
-        everyone = host.meet("the buffers' mean", [reduction.share for reduction in self._reductions])
+        everyone = host.all_gather_in_round(
+            "the buffers' mean", [reduction.share for reduction in self._reductions]
+        )
         results: list[torch.Tensor] = []
         for reduction, shares, start in zip(
             self._reductions, zip(*everyone, strict=True), self.start, strict=True

@@ -20,7 +20,7 @@ from gradwire.task.dispatcher import Dispatcher
 from gradwire.timing.clock import Clock
 from gradwire.timing.flops import profile_model
 from gradwire.timing.profile import ModelProfile
-from gradwire.timing.record import Round
+from gradwire.timing.record import RoundRecord
 from gradwire.workers.batches import Batches, Spans
 from gradwire.workers.lending import Lender
 
@@ -154,7 +154,7 @@ class Stepper:
     def check_planning(self) -> None:
         """Raise `ConfigError` if the workers' times cannot be planned ahead."""
 
-    def whole_round(self, play: Callable[[], tuple[Rows, Round]], clock: Clock) -> Rows:
+    def whole_round(self, play: Callable[[], tuple[Rows, RoundRecord]], clock: Clock) -> Rows:
         """Call `play`, which runs a round on this part, and give the whole model's rows with their modelled time."""
         rows, record = play()
         rows["train"]["modelled_seconds"] = [clock.seconds(record)]

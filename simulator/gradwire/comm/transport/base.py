@@ -19,7 +19,7 @@ _FRAME = 512  # most of what is shared fits in this many bytes, and then takes o
 
 
 class Transport(ABC):
-    """Moves flat uint8 tensors, whose sizes the receiver must know. `share` is how it learns them."""
+    """Moves flat uint8 tensors, whose sizes the receiver learns from `all_gather_objects`."""
 
     name: str
     rank = 0
@@ -44,8 +44,8 @@ class Transport(ABC):
         with self._blocked():
             return self._all_reduce(values.to(self.device, copy=True)).to(values.device)
 
-    def share(self, step: str, value: T) -> list[T]:
-        """Every rank's value. Each collective opens with this, so ranks at different steps find out."""
+    def all_gather_objects(self, step: str, value: T) -> list[T]:
+        """Return every rank's value. Each collective opens with this, so ranks at different steps find out."""
         if self.size == 1:
             return [value]
         message = pickle.dumps((step, value))
@@ -63,14 +63,14 @@ class Transport(ABC):
                 )
         return [value for _, value in shared]
 
-    def agree(self, step: str, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. If it raises a `GradwireError` on any rank, all raise that."""
+    def run_everywhere(self, step: str, work: Callable[[], T]) -> list[T]:
+        """Call `work` and return every rank's result. If it raises a `GradwireError` on any rank, all raise that."""
         try:
             outcome: T | GradwireError = work()
         except GradwireError as error:
             outcome = error
         results: list[T] = []
-        for result in self.share(step, outcome):
+        for result in self.all_gather_objects(step, outcome):
             if isinstance(result, GradwireError):
                 result.everywhere = True
                 raise result

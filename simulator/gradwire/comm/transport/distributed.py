@@ -60,10 +60,10 @@ class Distributed(Transport):
     @classmethod
     def start_over(cls, outer: Transport, device: torch.device | str) -> Self:
         """Start among the ranks of another transport, which carries the address of rank 0's store."""
-        hosts = outer.share("finding the hosts", socket.gethostname())
+        hosts = outer.all_gather_objects("finding the hosts", socket.gethostname())
         host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
         server = dist.TCPStore(host, 0, outer.size, True, wait_for_workers=False) if outer.rank == 0 else None
-        port = outer.share("finding the store", server.port if server else 0)[0]
+        port = outer.all_gather_objects("finding the store", server.port if server else 0)[0]
         store = server or dist.TCPStore(host, port, outer.size)
         transport = cls.start(device, store=store, rank=outer.rank, world_size=outer.size)
         transport._outer = outer
