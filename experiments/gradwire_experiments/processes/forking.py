@@ -7,7 +7,6 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection
@@ -20,7 +19,6 @@ from typing import Generic, Literal, Self, TypeVar
 import torch
 
 from gradwire.comm.transport import Distributed, Transport
-from gradwire.devices import find_device, is_xla
 from gradwire.errors import ConfigError, GradwireError, TransportError
 from gradwire_experiments.processes import exits, signals
 from gradwire_experiments.processes.watchdog import Watchdog
@@ -35,16 +33,6 @@ POLL_SECONDS = 0.1
 
 _GRACE_SECONDS = 3.0  # for the other ranks to end by themselves, once one has died
 _EXIT_SECONDS = 5.0  # for a process to exit, once it has sent its result
-
-
-def can_fork(device: str, threads: int, *, for_sweep: bool = False) -> bool:
-    """Whether it is safe to fork processes that compute on this device, with this many threads.
-
-    CUDA does not survive a fork, nor do OpenMP's threads, nor macOS's system libraries. XLA does not either,
-    but a single run forks a process for each chip before it starts XLA. A sweep on XLA does not fork.
-    """
-    on_cpu = find_device(device).type == "cpu" and not (for_sweep and is_xla(device))
-    return sys.platform == "linux" and on_cpu and threads == 1
 
 
 def check_count(flag: str, processes: int | None) -> None:

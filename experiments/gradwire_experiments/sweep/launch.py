@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.comm.transport import Alone, Transport
+from gradwire.devices import find_device, is_xla
 from gradwire.errors import ConfigError, Interrupted, StorageError
 from gradwire.storage.lock import locked
 from gradwire_experiments.config.overrides import Overrides
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import forking, signals
+from gradwire_experiments.processes.fork_safety import can_fork
 from gradwire_experiments.processes.rank import own_rank
 from gradwire_experiments.processes.watchdog import Watchdog
 from gradwire_experiments.results import manifest
@@ -95,10 +97,9 @@ class _Sweep:
     ) -> None:
         self._request, self._points, self._world = request, points, world
         self._watchdog, self._received = watchdog, received
-        self._part, self._parts, can_fork = world.run_everywhere("checking the options", self._check_options)[
-            0
-        ]
-        self._forks = can_fork and not (watchdog and (request.procs_per_run or 1) > 1)
+        options = world.run_everywhere("checking the options", self._check_options)
+        self._part, self._parts, forkable = options[0]
+        self._forks = forkable and not (watchdog and (request.procs_per_run or 1) > 1)
         self._datasets = Datasets()
 
     def run(self) -> list[Outcome]:
@@ -160,14 +161,17 @@ class _Sweep:
             problem = "is swept without a launcher, which starts each run's stages. For several machines, use --part."
             raise ConfigError(problem, "pipeline")
         placements = {(point.config.device, point.config.threads) for point in self._points}
-        can_fork = all(forking.can_fork(*placement, for_sweep=True) for placement in placements)
+        forkable = all(
+            can_fork("xla" if is_xla(device) else find_device(device).type, threads)
+            for device, threads in placements
+        )
         each = request.procs_per_run or 1
         total = size if self._watchdog else request.procs or each
         if total % each:
             raise ConfigError(f"is {each}, which does not divide the {total} processes.", "--procs-per-run")
-        if total > 1 and not (self._watchdog or can_fork):
+        if total > 1 and not (self._watchdog or forkable):
             raise ConfigError(forking.CANNOT_FORK, "--procs" if request.procs else "--procs-per-run")
-        return part, parts, can_fork
+        return part, parts, forkable
 
     def _open(self, out: Path, states: list[Outcome], board: Board, stack: ExitStack) -> None:
         try:

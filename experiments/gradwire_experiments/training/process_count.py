@@ -3,7 +3,8 @@
 from gradwire.errors import ConfigError
 from gradwire.simulation import Simulation
 from gradwire_experiments.processes import limits
-from gradwire_experiments.processes.forking import CANNOT_FORK, can_fork, check_count
+from gradwire_experiments.processes.fork_safety import can_fork
+from gradwire_experiments.processes.forking import CANNOT_FORK, check_count
 
 # Less work than this is done sooner than it is shared out. A batch's Python costs about as much as 20 MFLOP.
 _FEWEST_FLOPS_A_ROUND, _FEWEST_FLOPS = 1e9, 1e11
@@ -14,7 +15,8 @@ def process_count(sim: Simulation, asked: int | None) -> int:
     """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
     fewest, cohort = sim.stepper.fewest_processes, sim.settings.cohort_size
     check_count("--procs", asked)
-    forkable = can_fork(sim.settings.device, sim.settings.threads)
+    # On XLA this is still the CPU: XLA starts with the first step, after the fork.
+    forkable = can_fork(sim.dispatcher.device.type, sim.settings.threads)
     if (asked or fewest) > 1 and not forkable:
         if asked:
             raise ConfigError(CANNOT_FORK, "--procs")
