@@ -92,6 +92,9 @@ def cut_down(command, arguments):
         return [*arguments, *cuts, "--dry-run"]
     if command == "sweep":
         cuts += ["model={name=logreg}", "rounds=2", "seed=0"]
+        if "model.name" in table["sweep"]:  # each of its models is set up once, and not for every method
+            assert run_sweep(arguments[0], [*cuts, "aggregator=mean"], dry_run=True)
+            cuts += ["model.name=logreg"]
         rates_in_tables = "'lr':" in str(table["sweep"])  # one rate for all would give the same run twice
         cuts += ["--part", "1/4"] if rates_in_tables else ["algorithm.lr=0.05"]
     elif config.model == load_config().model:
@@ -165,7 +168,8 @@ def test_the_page_works(page):
 
 @pytest.mark.parametrize(("words", "test"), RUN_ELSEWHERE.items())
 def test_what_is_left_to_another_test_is_looked_for_there(words, test):
-    assert f'"{words}")' in (ROOT / "tests" / test).read_text(encoding="utf-8")
+    (file,) = (ROOT / "tests").rglob(test)
+    assert f'"{words}")' in file.read_text(encoding="utf-8")
 
 
 def test_the_readmes_compressor_sends_a_bit_an_entry_and_a_scale():
