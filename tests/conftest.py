@@ -1,4 +1,7 @@
+import compileall
 import os
+import sys
+from contextlib import ExitStack
 
 # Before torch loads: the tests share few cores with the ranks that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -6,8 +9,45 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 from hypothesis import settings
 
+import warm
+from places import ROOT, SUPPORT
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# These start first, so that one of xdist's workers is not left with a long file at the end.
+LONGEST_FILES = [
+    "test_faults",
+    "test_same_numbers",
+    "test_conformance",
+    "test_sweep",
+    "test_docs_code",
+    "test_pipeline",
+    "test_transfer_weights",
+    "test_wheel",
+    "test_report_files",
+    "test_plugin_kit",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+    if hasattr(config, "workerinput"):  # xdist's workers share what its main process sets up
+        return
+    # A started process may load a model from a test file, which imports the support code.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SUPPORT)]))
+    # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source again.
+    for folder in ("simulator", "algorithms", "experiments"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
+    if sys.platform == "linux":
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(warm.servers())
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 
 def test_one_process_gives_the_bits_of_two_and_of_a_resumed_run(tmp_path):
-    job = Job("torchrun", 2, sys.executable, SUPPORT / "cuda_ranks.py", tmp_path / "ranks", 3)
+    job = Job("torchrun", 2, sys.executable, SUPPORT / "cuda_ranks.py", tmp_path / "ranks", 3, fresh=True)
     for case, config in CASES.items():
         assert run(config, out=tmp_path / case).environment["device"] == "cuda"
     job.succeeds()
@@ -53,5 +53,7 @@ def test_generations_repeat_bit_for_bit(tmp_path, case):
 def test_a_pipeline_gets_the_unsplit_weights(tmp_path, config):
     keys = config | {"device": "cuda", "pipeline": {"stages": 2, "microbatches": 4}}
     (tmp_path / "run.toml").write_text(tomli_w.dumps(keys))
-    Job("torchrun", 2, GRADWIRE, "run", tmp_path / "run.toml", "--out", tmp_path / "run").succeeds()
+    Job(
+        "torchrun", 2, GRADWIRE, "run", tmp_path / "run.toml", "--out", tmp_path / "run", fresh=True
+    ).succeeds()
     check_against_unsplit(read_log(tmp_path / "run"))

@@ -1,6 +1,5 @@
 """Aggregators as hooks of the real DistributedDataParallel, in one launch of torchrun."""
 
-import subprocess
 import sys
 
 import pytest
@@ -10,13 +9,13 @@ import ddp_ranks
 from ddp_ranks import CASES, STEPS, VARIANTS, WITH_STATE, Net, trained
 from gradwire import Aggregator, DDPHook, Layout
 from gradwire.testing import Rig
+from launching import Job
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, "--nproc-per-node=2", ddp_ranks.__file__, folder], check=True, timeout=300)
+    Job("torchrun", 2, sys.executable, ddp_ranks.__file__, folder).succeeds()
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

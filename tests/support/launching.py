@@ -12,23 +12,37 @@ from pathlib import Path
 import psutil
 import pytest
 
+import warm
+
 BIN = Path(sys.executable).parent
 GRADWIRE = str(BIN / "gradwire")
+_WARM_PYTHON = [sys.executable, "-S", warm.__file__]
 
 
 class Job:
-    """A command on `ranks` processes of "mpich", "openmpi", "torchrun" or "fork", or "alone"."""
+    """A command on `ranks` processes of "mpich", "openmpi", "torchrun" or "fork", or "alone".
 
-    def __init__(self, launcher, ranks, *command, env=None, cwd=None):
+    The launcher is real. The command's Python comes from a warm server, which saves seconds a process. Ask for
+    `fresh` interpreters to test what is imported, or what a launcher does when a rank exits abruptly, and for
+    `python -c` or variables that are read at start-up, such as PYTHONPATH.
+    """
+
+    def __init__(self, launcher, ranks, *command, env=None, cwd=None, fresh=False):
+        fresh = fresh or warm.FOLDER not in os.environ
+        command = command if fresh else _warmed(*command)
         self._mark = uuid.uuid4().hex
         env = {
             **os.environ,
-            "TEST_JOB": self._mark,
+            warm.MARK: self._mark,
             "GLOO_SOCKET_IFNAME": "lo",
             **_environment(launcher),
             **(env or {}),
         }
-        words = [*_prefix(launcher, ranks), *command, *(["--procs", ranks] if launcher == "fork" else [])]
+        words = [
+            *_prefix(launcher, ranks, fresh),
+            *command,
+            *(["--procs", ranks] if launcher == "fork" else []),
+        ]
         self.process = subprocess.Popen(
             list(map(str, words)), env=env, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
@@ -62,7 +76,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_JOB") == self._mark:
+                if process.environ().get(warm.MARK) == self._mark:
                     found.append(process)
         return found
 
@@ -75,7 +89,13 @@ class Job:
                 process.kill()
 
 
-def _prefix(launcher, ranks):
+def _warmed(program, *arguments):
+    if program == GRADWIRE:
+        return [*_WARM_PYTHON, GRADWIRE, *arguments]
+    return [*_WARM_PYTHON, *arguments] if program == sys.executable else [program, *arguments]
+
+
+def _prefix(launcher, ranks, fresh):
     if launcher == "mpich":
         return [BIN / "mpirun", "-n", ranks]
     if launcher == "openmpi":
@@ -85,7 +105,8 @@ def _prefix(launcher, ranks):
         return ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", *local, "-n", ranks]
     if launcher == "torchrun":
         meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-        return [BIN / "torchrun", *meeting, "--nproc-per-node", ranks, "--no-python"]
+        python = [] if fresh else _WARM_PYTHON
+        return [*python, BIN / "torchrun", *meeting, "--nproc-per-node", ranks, "--no-python"]
     return []
 
 

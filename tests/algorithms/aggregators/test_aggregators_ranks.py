@@ -1,11 +1,7 @@
 """Every rule on three real MPI processes, and PowerSGD beside PyTorch's own hook. One launch serves all."""
 
-import os
 import pickle
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,22 +9,15 @@ import pytest
 from aggregation import RULES, history, label
 from aggregation_ranks import POPULATIONS
 from gradwire.testing import Rig
+from launching import Job
 from places import SUPPORT
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    mpirun = shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
-    if not mpirun:
-        pytest.skip("there is no mpirun")
-    folder, script = tmp_path_factory.mktemp("ranks"), SUPPORT / "aggregation_ranks.py"
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    subprocess.run(
-        [mpirun, "-n", "3", sys.executable, script, folder], check=True, timeout=600, env=environment
-    )
+    folder = tmp_path_factory.mktemp("ranks")
+    # The ranks end with os._exit, after which mpirun would kill a warm rank's stand-in.
+    Job("mpich", 3, sys.executable, SUPPORT / "aggregation_ranks.py", folder, fresh=True).succeeds()
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(3)]
 
 

@@ -52,10 +52,9 @@ def status(out):
 )
 def test_a_rank_that_raises_exits_or_is_killed_ends_the_job(launcher, fault, worker, tmp_path, monkeypatch):
     overrides = keys(fault, f"aggregator.worker={worker}")
-    job = start(launcher, tmp_path / "run", *overrides)
-    if (
-        launcher == "fork"
-    ):  # a launcher does not wait for the sentinels, but gradwire itself writes the status
+    job = start(launcher, tmp_path / "run", *overrides, fresh=launcher != "fork" and fault != "raise")
+    # A launcher does not wait for the sentinels, but gradwire itself writes the status.
+    if launcher == "fork":
         job.process.wait(300)
         assert status(tmp_path / "run") == "failed"
     assert job.wait().code != 0
@@ -129,6 +128,7 @@ def test_a_signal_leaves_a_checkpoint_and_the_log_opens_meanwhile(launcher, numb
 
 def test_killing_the_parent_ends_its_forked_ranks(tmp_path):
     job = start("fork", tmp_path, *SMALL, "rounds=100000").until((tmp_path / "logs/rank-1.log").exists)
+    assert sum(len(process.children()) == 2 for process in job.processes()) == 1  # the parent is among them
     job.process.kill()
     assert job.wait().leaves_nothing()
 

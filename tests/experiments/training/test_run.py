@@ -93,7 +93,7 @@ def test_help_a_list_of_recipes_and_reading_a_log_do_not_import_torch(tmp_path):
     code = "import sys, gradwire, gradwire_experiments.cli; gradwire.read_log(sys.argv[1]); "
     code += "gradwire_experiments.cli.app(['list', 'recipes'], standalone_mode=False); "
     code += "print('torch' in sys.modules)"
-    out = Job("alone", 1, sys.executable, "-c", code, tmp_path).succeeds().out
+    out = Job("alone", 1, sys.executable, "-c", code, tmp_path, fresh=True).succeeds().out
     assert "digits.toml" in out and out.endswith("\nFalse\n")
 
 

@@ -95,7 +95,7 @@ def test_two_ranks_map_one_file_and_train_as_one_process_does_on_light_imports(t
     common = {"model": "logreg", "workers": 2, "rounds": 3, "device": "cpu"}
     tables = [{"data": {**source, "image_size": 8}, **common} for source in sources]
     command = (sys.executable, "-c", RANK, json.dumps(tables))
-    job = Job("mpich", 2, *command, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}).succeeds()
+    job = Job("mpich", 2, *command, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}, fresh=True).succeeds()
     (mapped, heavy), other = map(json.loads, job.out.splitlines())
     assert len(mapped) == 1 and not heavy and other == [mapped, heavy]
     assert not list((tmp_path / f"gradwire-{os.getuid()}").glob("*/*"))

@@ -64,9 +64,8 @@ def test_two_processes_match_eager_pytorch_and_one_process(tmp_path):
     eager = run("digits", [*KEYS, "device=cpu", "rewrite=false"], out=tmp_path / "eager")
     ours = run("digits", [*KEYS, "device=xla"], out=tmp_path / "alone")
     for launcher in ("fork", "torchrun", "mpich"):
-        Job(
-            launcher, 2, GRADWIRE, "run", "digits", *KEYS, "device=xla", "--out", tmp_path / launcher
-        ).succeeds()
+        command = [GRADWIRE, "run", "digits", *KEYS, "device=xla", "--out", tmp_path / launcher]
+        Job(launcher, 2, *command, fresh=True).succeeds()
         assert differences(tmp_path / "alone", tmp_path / launcher) == []
     weights = [torch.load(tmp_path / name / "model.pt") for name in ("torchrun", "eager")]
     torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
