@@ -6,7 +6,6 @@ import sys
 import pytest
 import tomli_w
 import torch
-from test_pipeline import RESNET, VIT, check_against_unsplit
 
 import evolution_cases
 import synchronised
@@ -15,6 +14,7 @@ from gradwire import read_log
 from gradwire.testing.folders import differences
 from gradwire_experiments import run
 from launching import GRADWIRE, Job
+from pipeline_cases import RESNET, VIT, check_against_unsplit
 from places import SUPPORT
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -64,3 +64,8 @@ def five_examples():
         for loader in (task.train_dataloader(2), task.test_dataloader(2))
     )
     return {"train": train, "test": test, "batches": task.len_train_loader, "result": task.test()}
+
+
+def assert_near(ours, exact, tolerance=2e-6):
+    assert ours.shape == exact.shape
+    assert (ours - exact).norm() <= tolerance * exact.norm()

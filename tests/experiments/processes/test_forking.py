@@ -7,19 +7,15 @@ import pytest
 
 from gradwire import ConfigError
 from gradwire_experiments.processes import forking
+from gradwire_experiments.processes.fork_safety import can_fork
 
 
 @pytest.mark.parametrize(
-    ("device", "threads", "run", "sweep"),
-    [("cpu", 1, True, True), ("cpu", 2, False, False), ("cuda", 1, False, False), ("xla", 1, True, False)],
+    ("device", "threads", "safe"),
+    [("cpu", 1, True), ("cpu", 2, False), ("cuda", 1, False), ("xla", 1, False)],
 )
-def test_only_one_thread_without_cuda_forks_and_a_sweep_on_xla_does_not(
-    device, threads, run, sweep, monkeypatch
-):
-    monkeypatch.setattr("gradwire.devices.find_spec", lambda name: True)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    assert forking.can_fork(device, threads) == run
-    assert forking.can_fork(device, threads, for_sweep=True) == sweep
+def test_only_one_thread_on_the_cpu_forks(device, threads, safe):
+    assert can_fork(device, threads) == safe
 
 
 def test_a_child_gives_its_result_its_error_or_how_it_died():

@@ -14,24 +14,9 @@ from gradwire import ConfigError, DataError
 from gradwire.data import Source, image_files
 from gradwire.data.augmentation import ResizedCrop
 from gradwire_experiments import run
+from image_trees import PLAIN, noise, save, tree
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-PLAIN = ["train/cat/1.png", "train/dog/2.png", "val/cat/3.png", "val/dog/4.png"]
-
-
-def noise(seed, height=8, width=8):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
-
-
-def save(root, name, image, **options):
-    (root / name).parent.mkdir(parents=True, exist_ok=True)
-    image.save(root / name, **options)
-
-
-def tree(root, names=PLAIN):
-    for seed, name in enumerate(names):
-        save(root, name, noise(seed))
-    return root
 
 
 def load(root, **keys):

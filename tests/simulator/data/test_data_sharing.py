@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from test_data_images import tree
 
 from gradwire.data.sharing import shared
 from gradwire_experiments import run
+from image_trees import tree
 from launching import Job
 
 ARRAYS = {"odd": np.arange(7, dtype=np.uint8), "turned": np.arange(6000.0).reshape(2, 3000).T}

@@ -16,16 +16,12 @@ from gradwire.data import Source
 from gradwire.task import fast
 from gradwire.task.fast.convolution import Convolution
 from gradwire.task.fast.rewrites import Rewrites
+from plain_training import assert_near
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def assert_near(ours, exact, tolerance=2e-6):
-    assert ours.shape == exact.shape
-    assert (ours - exact).norm() <= tolerance * exact.norm()
 
 
 @pytest.mark.parametrize("density", [1, 0.1])

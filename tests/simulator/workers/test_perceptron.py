@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from test_fast import assert_near
 from torch import nn
 from torch.nn import functional as F
 
 from gradwire import Settings, Simulation
 from gradwire.data import Source
 from gradwire.plugins.attack import Attack
+from plain_training import assert_near
 
 
 @pytest.fixture(autouse=True)
