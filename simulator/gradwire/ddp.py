@@ -60,14 +60,14 @@ class DDPHook:
         model.register_comm_hook(self, DDPHook._take)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, and this rank's state, such as its residual. Every rank must save its own."""
+        """Return the step and this rank's state, such as its residual. Every rank must save its own."""
         host = self._host
         server, own = blobs.dump(host.server_state, "the server's state"), list(host.worker_state.dump())
         state = {"for": self._identity(), "round": host.round, "server": server, "worker": own}
         return {"format_version": files.FORMAT_VERSION, **state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from what `state_dict` gave on the same rank."""
+        """Restore the result of `state_dict` from the same rank."""
         host = self._host
         files.check_version(state["format_version"], "the hook's state")
         for key, value in self._identity().items():
@@ -114,7 +114,7 @@ class DDPHook:
 
 
 def _views(bucket: GradBucket) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter and its gradient. `bucket.gradients()` alone would scramble a channels_last one."""
+    """Pair each parameter with its gradient. `bucket.gradients()` alone would scramble a channels_last one."""
     pairs = []
     for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
         order = sorted(range(parameter.ndim), key=parameter.stride().__getitem__, reverse=True)

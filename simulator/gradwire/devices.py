@@ -10,7 +10,7 @@ from gradwire.errors import ConfigError
 
 
 def is_xla(device: torch.device | str) -> bool:
-    """Whether this names XLA. Raises `ConfigError` if it does, and torch_xla is missing."""
+    """Return whether `device` is XLA. Raise `ConfigError` if it is and torch_xla is missing."""
     if str(device).lower() != "xla":
         return False
     if not find_spec("torch_xla"):
@@ -22,9 +22,9 @@ def is_xla(device: torch.device | str) -> bool:
 
 
 def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
-    """The device that `name` means. `auto` is CUDA if there is any; a machine's ranks take its GPUs in turn.
+    """Return the device that `name` means. `auto` is CUDA if available. A machine's ranks take its GPUs in turn.
 
-    It is where the weights and plugins' tensors are, which for `xla` is the CPU.
+    This device holds the weights and the plugins' tensors, so for `xla` it is the CPU.
     """
     if is_xla(name):
         name = "cpu"
@@ -46,7 +46,7 @@ def find_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
 
 @contextmanager
 def reproducible(device: torch.device, threads: int) -> Iterator[None]:
-    """Set the threads and cuDNN's flags so that a run repeats bit for bit. The caller's come back afterwards."""
+    """Set the threads and cuDNN's flags for a block, so that a run repeats bit for bit."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     before = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. The command line prints them without a traceback."""
+"""Errors that the user can fix. The command line prints them without a traceback."""
 
 import difflib
 import traceback
@@ -22,11 +22,11 @@ class ConfigError(GradwireError, ValueError):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
     def within(self, table: str) -> "ConfigError":
-        """The same error, as seen from outside the table that holds its key."""
+        """Return the same error with `table` prefixed to its key."""
         return self.at(f"{table}.{self.key}" if self.key else table)
 
     def at(self, key: str) -> "ConfigError":
-        """The same error, of the same class, under another key."""
+        """Return the same error, of the same class, under another key."""
         return type(self)(self.problem, key)
 
 
@@ -51,7 +51,7 @@ class TransportError(GradwireError):
 
 
 class LostContact(TransportError):
-    """Another process has gone. Its own failure is the cause."""
+    """The connection to another process was lost. That process's own failure is the cause."""
 
 
 class Diverged(GradwireError):
@@ -75,7 +75,7 @@ class Interrupted(GradwireError):
 
 
 def raised_in(error: BaseException, function: str) -> bool:
-    """Whether a function of this name raised the error, or one that led to it."""
+    """Return whether a function of this name raised the error, or an earlier error in its chain."""
     frames = traceback.extract_tb(error.__traceback__)
     earlier = error.__cause__ or error.__context__
     return bool(frames and frames[-1].name == function) or (
@@ -84,7 +84,7 @@ def raised_in(error: BaseException, function: str) -> bool:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    """Return a sentence that suggests the choices nearest to a misspelt word, or else lists them all."""
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=2, cutoff=0.6):
         return "Did you mean " + " or ".join(f'"{choice}"' for choice in nearest) + "?"

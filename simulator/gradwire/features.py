@@ -18,7 +18,7 @@ from gradwire.workers.xla import XLAStepper
 
 
 def stepper_for(dispatcher: Dispatcher, settings: Settings) -> type[Stepper]:
-    """The stepper that the settings ask for, or else the fastest that suits them. A pipeline brings its own."""
+    """Return the stepper that the settings ask for, or else the fastest that suits. A pipeline supplies its own."""
     if settings.workers_at_once > 1:
         return BatchedStepper
     if isinstance(dispatcher.backend, SyncBatchNormBackend):
@@ -29,7 +29,7 @@ def stepper_for(dispatcher: Dispatcher, settings: Settings) -> type[Stepper]:
 
 
 def hooks_for(server: Server, table: Model | None) -> list[Hook]:
-    """A run's hooks in the order of their calls: the built-in ones, and then the user's. `table` made the model."""
+    """Return a run's hooks in calling order, built-in ones first. `table` is the model's config, if it has one."""
     settings = server.settings
     hooks: list[Hook] = [settings.evolution] if settings.evolution else []
     if head := frozen_head(server.model.module):

@@ -10,7 +10,7 @@ from gradwire.errors import GradwireWarning
 
 @dataclass(frozen=True)
 class Launcher:
-    """This process's place in the job, by the launcher's account. `size` is None if it does not say."""
+    """This process's rank in the job, as the launcher reports it. `size` is None if the launcher gives none."""
 
     transport: Literal["mpi", "torch"]
     rank: int
@@ -30,7 +30,7 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 
 def detect() -> Launcher | None:
-    """The launcher, or None if the process was started alone."""
+    """Return the launcher, or None if the process was started without one."""
     env = os.environ
     for transport, rank, size, local_rank in _VARIABLES:
         if rank in env and (transport == "mpi" or (size in env and "MASTER_ADDR" in env)):
@@ -45,6 +45,6 @@ def detect() -> Launcher | None:
 
 
 def warn(problem: str) -> None:
-    """Warn once for all ranks."""
+    """Issue a warning on rank 0 only."""
     if not (started := detect()) or started.rank == 0:
         warnings.warn(problem, GradwireWarning, stacklevel=2)

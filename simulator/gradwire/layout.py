@@ -20,13 +20,13 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Iterable[tuple[str, Tensor]], device: torch.device | str = "cpu") -> Self:
-        """The layout of named tensors."""
+        """Return the layout of named tensors."""
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
         return cls(tuple(shapes), tuple(shapes.values()), device)
 
     @classmethod
     def flat(cls, size: int, device: torch.device | str = "cpu") -> Self:
-        """The layout of one plain vector."""
+        """Return the layout of one plain vector."""
         return cls(("vector",), ((size,),), device)
 
     @cached_property
@@ -40,9 +40,9 @@ class Layout:
         return sum(self.sizes)
 
     def zeros(self) -> Tensor:
-        """A new vector of zeros."""
+        """Return a new float32 vector of zeros."""
         return torch.zeros(self.size, dtype=torch.float32, device=self.device)
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views of a vector, one for each tensor and in its shape."""
+        """Split a vector into views, one for each tensor and in its shape."""
         return [part.view(shape) for part, shape in zip(vector.split(self.sizes), self.shapes, strict=True)]

@@ -23,17 +23,17 @@ def _digest(key: tuple[Key, ...], size: int) -> bytes:
 
 
 def numpy_rng(*key: Key) -> np.random.Generator:
-    """A numpy generator for this key."""
+    """Return a numpy generator for this key."""
     return np.random.Generator(np.random.PCG64(int.from_bytes(_digest(key, 16), "little")))
 
 
 def torch_rng(*key: Key, device: torch.device | str = "cpu") -> torch.Generator:
-    """A torch generator for this key."""
+    """Return a torch generator for this key."""
     return _rekey(torch.Generator(device), key)
 
 
 def rekey_torch(*key: Key, device: torch.device) -> None:
-    """Key torch's global generator on a device: dropout draws from it."""
+    """Seed torch's global generators on the CPU and on `device` from the key. Dropout draws from them."""
     _rekey(torch.default_generator, key)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(int.from_bytes(_digest(key, 7), "little"))
@@ -41,14 +41,14 @@ def rekey_torch(*key: Key, device: torch.device) -> None:
 
 @contextmanager
 def keyed_torch(*key: Key) -> Iterator[None]:
-    """Key torch's global CPU generator for a block, and give the caller's stream back afterwards."""
+    """Seed torch's global CPU generator from the key for a block, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         _rekey(torch.default_generator, key)
         yield
 
 
 def rekey_globals(*key: Key) -> None:
-    """Key the global streams of torch, numpy and `random`: a user's function may draw from any of them."""
+    """Seed the global streams of torch, numpy and `random`, since a user's function may draw from any of them."""
     words = numpy_rng(*key, "globals").integers(2**32, size=8, dtype=np.uint32)
     random.seed(words[:4].tobytes())
     np.random.seed(words[4:])
@@ -56,14 +56,14 @@ def rekey_globals(*key: Key) -> None:
 
 
 def global_states() -> object:
-    """A value that changes whenever one of the global streams is drawn from."""
+    """Return a snapshot of the global streams, which changes whenever one of them is drawn from."""
     numpy_state = [np.asarray(part).tobytes() for part in np.random.get_state()]
     return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager
 def keyed_globals(*key: Key) -> Iterator[None]:
-    """Key the global streams for a block, and give the caller's back afterwards."""
+    """Seed the global streams from the key for a block, and restore them afterwards."""
     with borrowed_globals():
         rekey_globals(*key)
         yield
@@ -71,7 +71,7 @@ def keyed_globals(*key: Key) -> Iterator[None]:
 
 @contextmanager
 def borrowed_globals() -> Iterator[None]:
-    """Give the caller's global streams back after a block that keys them."""
+    """Restore the global streams of torch, numpy and `random` after a block that reseeds them."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state()
     try:

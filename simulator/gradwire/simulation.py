@@ -120,7 +120,7 @@ class Simulation(Round):
         return rows
 
     def products(self) -> dict[str, object]:
-        """What a finished run saves, by file name. Every process calls this."""
+        """Return the objects that a finished run saves, by file name. Every process calls this."""
         products: dict[str, object] = {"model.pt": self.dispatcher.state_dict()}
         if self.settings.personal:
             products["personal.pt"] = self.evaluator.personal_state()
@@ -129,13 +129,13 @@ class Simulation(Round):
         return self.stepper.whole_products(products)
 
     def state_of(self, hook: Hook) -> dict[str, Any]:
-        """A hook's own state: tensors and plain values, checkpointed."""
+        """Return a hook's checkpointed state, a dict of tensors and plain values."""
         own = [each is hook for each in self.settings.hooks]
         name = hook.state_name or f"hook {own.index(True) if any(own) else type(hook).__name__}"
         return self.host.server_state.setdefault(name, {})
 
     def stop(self) -> None:
-        """End the run as finished, after the round that is done."""
+        """End the run after the current round, and count it as finished."""
         self.server.stopped = True
 
     def save_now(self, name: str) -> None:

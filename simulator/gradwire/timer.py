@@ -39,7 +39,7 @@ class Timer:
             self.log(label, epoch, seconds)
 
     def summary(self) -> str:
-        """A table of calls, total time and mean time by label."""
+        """Return a table of calls, total time and mean time by label."""
         width = max(map(len, ["label", *self.calls]))
         lines = [f"{'label':<{width}}  {'calls':>9}  {'total s':>10}  {'mean ms':>10}"]
         for label, calls in sorted(self.calls.items()):
@@ -49,13 +49,13 @@ class Timer:
 
 
 def add_passes(timer: Timer, seconds: float) -> None:
-    """Count a forward and a backward pass that were not timed apart. They are split as FLOPs are."""
+    """Count a forward and a backward pass that were timed together, split 1:2 like their FLOPs."""
     timer.add("batch.forward", seconds / 3)
     timer.add("batch.backward", seconds * 2 / 3)
 
 
 def now() -> float:
-    """The time, once the device has finished what it was given, less any that was spent `paused`."""
+    """Wait for the GPU, and return the time in seconds, excluding any spent `paused`."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return perf_counter() - _paused_seconds
@@ -63,7 +63,7 @@ def now() -> float:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Stop `now` while code is compiled or loaded, which is no part of the work that first needs it."""
+    """Stop `now` for a block, so that compiling or loading code is not charged to the work that first needs it."""
     global _paused_seconds
     start, before = perf_counter(), _paused_seconds
     try:

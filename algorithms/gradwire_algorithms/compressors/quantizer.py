@@ -15,7 +15,7 @@ class Quantizer(Compressor):
 
     @abstractmethod
     def read(self, payload: Payload, size: int) -> Quantized:
-        """The payload's codes, unpacked, with what they stand for."""
+        """Unpack the payload into its codes, with the table and scales that decode them."""
 
     def decode(self, payload: Payload, size: int, rng: Generator) -> Tensor:
         return self.read(payload, size).vector()

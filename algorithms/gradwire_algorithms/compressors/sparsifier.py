@@ -29,7 +29,7 @@ class Sparsifier(Compressor):
 
     @abstractmethod
     def select(self, x: Tensor, rng: Generator) -> Tensor:
-        """The indices to keep, each once."""
+        """Return the indices to keep, without duplicates."""
 
     def encode(self, x: Tensor, rng: Generator) -> Payload:
         if len(x) > 2**31:
@@ -38,7 +38,7 @@ class Sparsifier(Compressor):
         return indices.int(), *self.encode_values(x[indices], rng)
 
     def entries(self, payload: Payload, size: int, rng: Generator) -> tuple[Tensor, Tensor]:
-        """The indices and values that a payload stands for."""
+        """Return the indices and values that a payload encodes."""
         return payload[0].long(), self.decode_values(payload[1:], len(payload[0]), rng)
 
     def encode_values(self, kept: Tensor, rng: Generator) -> Payload:
@@ -73,7 +73,7 @@ class KSparsifier(Sparsifier):
             )
 
     def count(self, size: int) -> int:
-        """How many of `size` entries are kept. A ratio rounds up."""
+        """Return how many of `size` entries are kept. A ratio rounds up."""
         if self.k is not None:
             return min(self.k, size)
         # Read as the decimal that was typed: in floats, 100 × 0.55 is above 55.

@@ -25,7 +25,7 @@ _SIZES = {"size", "dim", "getattr"}
 
 
 class Channels(NamedTuple):
-    """What is kept of a layer's weight: its first axis, which is the layer's outputs, and its second."""
+    """Masks of the output channels (`rows`) and input channels (`columns`) that a layer keeps."""
 
     rows: Tensor
     columns: Tensor
@@ -33,12 +33,12 @@ class Channels(NamedTuple):
 
 
 def first(count: int, rate: float) -> Tensor:
-    """A mask of the first ⌈rate × count⌉ of `count`. It is rounded first, since 100 × 0.55 is above 55 in floats."""
+    """Return a mask of the first ⌈rate × count⌉ entries. The product is rounded, as 100 × 0.55 > 55 in floats."""
     return torch.arange(count) < math.ceil(float(f"{rate * count:.12g}"))
 
 
 def kept_channels(model: nn.Module, inputs: Tensor, rate: float) -> dict[str, Channels]:
-    """For each convolution, linear layer and BatchNorm that the model calls, by name."""
+    """Return the kept channels of each convolution, linear layer and BatchNorm that the model calls, by name."""
     model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     try:
         graph = _Tracer().trace(model.train())  # auxiliary classifiers are called only in training
@@ -128,7 +128,7 @@ class _Follower(fx.Interpreter):
         )
 
     def _joined(self, node: fx.Node, rank: int) -> Tensor:
-        """The operands must keep the same channels, unless one is the same for every channel."""
+        """Return the operands' common channel mask, or raise if they differ. Broadcast operands are ignored."""
         masks = []
         for operand in node.all_input_nodes:
             shape = getattr(self.env[operand], "shape", ())
@@ -145,7 +145,7 @@ class _Follower(fx.Interpreter):
         return self.submodules[str(node.target)] if node.op == "call_module" else None
 
     def _mixes(self, node: fx.Node) -> bool:
-        """Whether it makes new channels. A depthwise convolution passes its own on, as BatchNorm does."""
+        """Return whether a node mixes channels. A depthwise convolution does not, and neither does BatchNorm."""
         layer = self._layer(node)
         if isinstance(layer, Convolution):
             return layer.transposed or not 1 < layer.groups == layer.in_channels == layer.out_channels
@@ -165,7 +165,7 @@ class _Follower(fx.Interpreter):
 
 
 def _is_spatial(name: str, args: Any, options: dict[str, Any], rank: int) -> bool:
-    """Whether an operation works within each channel, on the axes that follow."""
+    """Return whether an operation works within each channel, on the axes after the channel axis."""
     if name in ("mean", "sum", "amax"):
         axes = options.get("dim", args[1] if len(args) > 1 else 0)
         return all(axis % rank > 1 for axis in (axes if isinstance(axes, tuple | list) else [axes]))

@@ -34,7 +34,7 @@ class KELS(KnowledgeEvolution):
         return {"slim.pt": self.slim(sim).cpu().state_dict()}
 
     def slim(self, sim: Simulation) -> nn.Module:
-        """The kept part of the model as it is now."""
+        """Return the slim network: the kept part of the current model."""
         return self._slimming(sim).slim()
 
     def _slimming(self, sim: Simulation) -> Slimming:

@@ -11,7 +11,7 @@ from gradwire_algorithms.evolution.split import Convolution, Masks, split_layers
 
 
 class Slimming:
-    """`inputs` is a batch that the model takes. The model is left as it is."""
+    """Derives KELS's masks and slim network from a model, without changing it. `inputs` is a sample batch."""
 
     def __init__(self, model: nn.Module, inputs: Tensor, rate: float, bias_rate: float | None = None) -> None:
         self._model, self._inputs = model, inputs
@@ -19,7 +19,7 @@ class Slimming:
         self._channels = kept_channels(model, inputs, rate)
 
     def masks(self) -> Masks:
-        """Of the weights, and of the convolutions' biases."""
+        """Return the masks of the weights, and of the convolutions' biases."""
         masks = {}
         for name, layer in split_layers(self._model).items():
             if name in self._channels:
@@ -34,7 +34,7 @@ class Slimming:
 
     @torch.no_grad()
     def masked(self) -> nn.Module:
-        """A copy of the model in which what is not kept is zero, and so is each channel that is cut."""
+        """Return a copy of the model with the masked-out weights and the cut channels set to zero."""
         model, masks = copy.deepcopy(self._model), self.masks()
         for prefix, (rows, _, _) in self._channels.items():
             layer = model.get_submodule(prefix)
@@ -44,7 +44,7 @@ class Slimming:
         return model
 
     def slim(self) -> nn.Module:
-        """The masked model without the channels that are cut."""
+        """Return the masked model with the cut channels removed."""
         model, state = self.masked(), {}
         for prefix, (rows, columns, _) in self._channels.items():
             layer = model.get_submodule(prefix)
@@ -55,7 +55,7 @@ class Slimming:
 
     @torch.no_grad()
     def check(self) -> None:
-        """Raise `ConfigError` unless the two agree. The graph does not tell which of its numbers are widths."""
+        """Raise `ConfigError` unless the slim and masked models agree. Tracing cannot detect hard-coded widths."""
         advice = "Its code probably spells out a width, as x.view(-1, 512) does and x.flatten(1) does not."
         with torch.random.fork_rng(devices=[]):
             try:

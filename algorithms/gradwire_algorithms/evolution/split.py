@@ -25,7 +25,7 @@ class KnowledgeEvolution(Evolution):
 
     @abstractmethod
     def masks(self, sim: Simulation) -> Masks:
-        """The same in every generation."""
+        """Return the masks of the kept weights, which must be the same in every generation."""
 
     @property
     def bias_rate(self) -> float:
@@ -70,12 +70,12 @@ class KnowledgeEvolution(Evolution):
         return {"generations": _columns([when | self.results(sim)]), "magnitudes": _columns(layers)}
 
     def results(self, sim: Simulation) -> dict[str, float]:
-        """A generation's row."""
+        """Return a generation's row for the table `generations`."""
         return self.measure(sim, sim.model.module)
 
 
 def split_layers(model: nn.Module) -> dict[str, Convolution | nn.Linear]:
-    """The layers that have a mask, by name."""
+    """Return the convolutions and linear layers, which are the layers that get masks, by name."""
     return {
         name: layer for name, layer in model.named_modules() if isinstance(layer, Convolution | nn.Linear)
     }

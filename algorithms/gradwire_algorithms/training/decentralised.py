@@ -63,7 +63,7 @@ class Decentralised(LocalTraining):
 
 
 def plain_mean(vectors: Iterable[Tensor]) -> Tensor:
-    """Added in float64 and in the order given, as the collectives do. One is in memory at a time."""
+    """Return the mean, summed in float64 and in order, as the collectives do. It holds one vector at a time."""
     others = iter(vectors)
     total, count = next(others).double(), 1
     for vector in others:

@@ -21,12 +21,12 @@ from gradwire_algorithms.training.schedules import Constant
 
 
 class UsualRate(float):
-    """The default of a key `lr` or `X_lr`. It gives way to that of `optimizer` or `X_optimizer`, if that has one."""
+    """Marks the default of `lr` or `X_lr`, which the default rate of `optimizer` or `X_optimizer` overrides."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Descent(Algorithm):
-    """These options are for whoever steps along the batches' gradients: the server in `sgd`, else the workers."""
+    """The base of gradient-descent algorithms. Its options are the server's in `sgd`, and otherwise the workers'."""
 
     lr: Positive = UsualRate(0.1)
     scale_lr: bool | Literal["sqrt"] = False  # by the workers of a round (Goyal et al., 2017), or their root
@@ -55,7 +55,7 @@ class Descent(Algorithm):
         _ = self.whole_optimizer
 
     def rate(self, sim: Round) -> float:
-        """This round's learning rate, which goes into the log."""
+        """Return this round's learning rate, and log it."""
         workers = sim.settings.cohort_size if self.scale_lr else 1
         lr = self.lr * (math.sqrt(workers) if self.scale_lr == "sqrt" else workers) * self.schedule(sim)
         sim.log("lr", lr)

@@ -36,7 +36,7 @@ class FedAvg(LocalTraining):
         self.server_step(sim, sim.aggregate(group, update))
 
     def correction(self, sim: Round) -> Correction | None:
-        """What changes each local gradient: nothing, here."""
+        """Return a function that corrects each local gradient, or None. FedAvg has none."""
         return None
 
     def server_step(self, sim: Round, update: Tensor) -> None:

@@ -63,7 +63,7 @@ class FedBuff(FedAvg):
         state["models"] = {round: models[round] for *_, round in state["training"]}
 
     def _arrivals(self, sim: Round, state: dict[str, Any]) -> dict[int, int]:
-        """Run the clock until the buffer is full. Gives the round in which each of its workers started."""
+        """Advance the clock until the buffer is full. Return the round in which each buffered worker started."""
         settings, arrived = sim.settings, dict[int, int]()
         training = state.setdefault("training", [])  # a heap of (end, turn, worker, round of its start)
         busy = {worker for _, _, worker, _ in training}

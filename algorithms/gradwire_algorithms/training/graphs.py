@@ -11,7 +11,7 @@ Graph = Literal["ring", "torus", "exponential", "complete"]
 
 
 def receivers(graph: Graph, worker: int, workers: int) -> list[int]:
-    """Those that a worker sends to, itself included. The exponential graph is the static, directed one."""
+    """Return the workers that `worker` sends to, itself included. The exponential graph is static and directed."""
     if graph == "torus":
         rows, columns = torus_shape(workers)
         row, column = divmod(worker, columns)
@@ -24,6 +24,6 @@ def receivers(graph: Graph, worker: int, workers: int) -> list[int]:
 
 
 def torus_shape(workers: int) -> tuple[int, int]:
-    """The grid that is nearest to a square."""
+    """Return the rows and columns of the grid that is nearest to a square."""
     rows = max(n for n in range(1, math.isqrt(workers) + 1) if workers % n == 0)
     return rows, workers // rows

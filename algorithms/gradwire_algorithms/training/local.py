@@ -44,7 +44,7 @@ class LocalTraining(Descent):
         correction: Correction | None = None,
         at: PerWorker[Tensor] | None = None,
     ) -> PerWorker[Tensor]:
-        """Each worker's weights before its steps, minus its weights after them."""
+        """Return each worker's weights before its local steps, minus its weights after them."""
         state: PerWorker[dict[str, Any]] | None = None
         if self.keep_optimizer:
             state = group.local("optimizer", dict[str, Any]).__getitem__

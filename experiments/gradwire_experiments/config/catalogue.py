@@ -67,7 +67,7 @@ def entries(which: str | None = None) -> list[Entry]:
 
 
 def from_torchvision(entry: Entry) -> bool:
-    """Whether this is one of torchvision's classifiers."""
+    """Return whether the entry is one of torchvision's classifiers."""
     if entry.kind != "model":
         return False
     from gradwire.models import zoo  # it imports torch, which a list of recipes does without
@@ -76,7 +76,7 @@ def from_torchvision(entry: Entry) -> bool:
 
 
 def spell(entry: Entry) -> str:
-    """Write an entry's options as overrides would give them. Defaults that are plugins go by their names."""
+    """Format an entry's options as overrides. A default that is a plugin is shown by its name."""
 
     def value(default: Any) -> str:
         if isinstance(default, dict) and "name" in default:
@@ -146,7 +146,7 @@ def _defaults(plugin: Any) -> dict[str, Any]:
 
 
 def _opening(thing: Any) -> str:
-    """A docstring's first paragraph, on one line."""
+    """Return a docstring's first paragraph, on one line."""
     return " ".join(inspect.cleandoc(thing.__doc__ or "").split("\n\n")[0].split())
 
 

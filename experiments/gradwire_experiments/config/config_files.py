@@ -26,12 +26,12 @@ _HINTS = {
 
 
 def recipes() -> dict[str, Path]:
-    """The shipped recipes, by name."""
+    """Return the paths of the shipped recipes, by name."""
     return {path.stem: path for path in sorted(_RECIPES.glob("*.toml"))}
 
 
 def sweeps() -> dict[str, Path]:
-    """The shipped sweeps, by name."""
+    """Return the paths of the shipped sweeps, by name."""
     return {path.stem: path for path in sorted(_RECIPES.glob("sweeps/*.toml"))}
 
 

@@ -1,4 +1,4 @@
-"""From a recipe, a file or a table, and overrides, to a `Config`."""
+"""Building a `Config` from a recipe, a file or a table, with overrides."""
 
 import json
 import shlex
@@ -31,7 +31,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> Config:
 
 
 def load_for(out: Path | None, config: ConfigLike, overrides: Overrides) -> Config:
-    """Like `load_config`, for a run that may be continued in `out`."""
+    """Load a config like `load_config`, for a run that may be continued in `out`."""
     changes = parse(overrides)
     stored = bool(out and holds_first_release_run(out))
     if isinstance(config, Config):
@@ -112,14 +112,14 @@ def stored_keys(table: Mapping[str, Any], changes: Mapping[str, Any], config: Co
 
 
 def note_stored(keys: list[str]) -> None:
-    """Tell the user of `stored_keys`, once for the whole job."""
+    """Print a note about the keys from `stored_keys`, on rank 0 only."""
     if keys and not own_rank():
         kept = f"gradwire 0.1.0 started this folder, so it keeps that release's {', '.join(keys)}"
         print(printable(f"gradwire: note: {kept}. A new folder would differ."), file=sys.stderr, flush=True)
 
 
 def note_lost(keys: Mapping[str, Any], where: str = "") -> None:
-    """Tell the user of `lost_keys`, once for the whole job."""
+    """Print a note about the keys from `lost_keys`, on rank 0 only."""
     if not keys or own_rank():
         return
     words = [

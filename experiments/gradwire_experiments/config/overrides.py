@@ -16,7 +16,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 
 def parse(overrides: Overrides) -> dict[str, Any]:
-    """Values by dotted key. A value is read as TOML, or else as text."""
+    """Parse overrides into values by dotted key. A value is read as TOML, or else as text."""
     if isinstance(overrides, Mapping):
         return dict(overrides)
     parsed = {}
@@ -29,12 +29,12 @@ def parse(overrides: Overrides) -> dict[str, Any]:
 
 
 def apply(table: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """A changed copy of a config's table."""
+    """Return a copy of a config's table with the overrides applied."""
     return Edit(table, overrides).table
 
 
 class Edit:
-    """A config's table with its overrides. Names change first, so the order of the overrides does not matter."""
+    """Applies overrides to a copy of a config's table. Plugin names change first, so order does not matter."""
 
     def __init__(self, table: Mapping[str, Any], overrides: Overrides) -> None:
         self.table: dict[str, Any] = copied(table)
@@ -77,7 +77,7 @@ class Edit:
             table[key] = copied(value)
 
     def _rename(self, table: dict[str, Any], holder: Key, prefix: str, key: str, name: Any) -> None:
-        """Keep the keys that the new plugin also has."""
+        """Change the table's plugin, keeping only the keys that the new one also has."""
         old_name, old = table.get(key), schema_of(holder, table).keys
         table[key] = name
         new = schema_of(holder, table).keys
@@ -90,7 +90,7 @@ class Edit:
                 del table[other]
 
     def _forget(self, key: str) -> None:
-        """An override has stated this key, a key within it, or its table."""
+        """Remove from `kept` a key that an override has set, and any key that contains it or is inside it."""
         stated = f"{key.lower()}."
         self.kept = {
             k for k in self.kept if not (stated.startswith(f"{k.lower()}.") or k.lower().startswith(stated))
@@ -109,7 +109,7 @@ def in_order(changes: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
 def dropped(
     old: Mapping[str, Any], new: Mapping[str, Any], holder: Key = CONFIG, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """The dotted keys and values that `apply` took out of `old` to make `new`, with nothing in their place."""
+    """Yield the dotted keys and values that `apply` removed from `old` to make `new`, and did not replace."""
     schema = schema_of(holder, new)
     for key, value in old.items():
         value = _stated(value, schema.key(key)) if isinstance(value, Options) else value
@@ -132,7 +132,7 @@ def _stated(options: Options, holder: Key) -> dict[str, Any]:
 
 
 def spelt_out(key: str, text: str) -> dict[str, Any]:
-    """The table that this text is short for."""
+    """Return the table that a bare string is short for."""
     return {"plan" if key.lower() == "pipeline" else "name": text}
 
 

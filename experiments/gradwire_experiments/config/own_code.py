@@ -28,7 +28,7 @@ class Source(NamedTuple):
 
     key: str
     name: str
-    place: str  # for people
+    place: str  # its path or name, for messages
     text: bytes
 
 
@@ -43,18 +43,18 @@ _imports_of_files: dict[_Module, list[_Module]] = {}  # for each file that a ref
 
 
 def read(config: Config) -> list[Source]:
-    """The code that this process would run for a config, even if its files have been edited since it was imported."""
+    """Return the user's code behind a config as this process imported it, even if the files have since changed."""
     sources = []
     for key, place, attribute in _references(config):
         if root := _root(place):
             sources += _sources(key, root, attribute)
         elif thing := getattr(sys.modules.get(place), attribute, None):
-            sources += [Source(key, attribute, attribute, _typed_in(thing))] * (place == "__main__")
+            sources += [Source(key, attribute, attribute, _notebook_source(thing))] * (place == "__main__")
     return sources
 
 
 def forget_edited() -> None:
-    """Have a `file.py:Name` imported anew if its code has been edited, as happens beside a notebook."""
+    """Unload any `file.py:Name` whose code has been edited, as happens with notebooks, so it is imported again."""
     for root, modules in list(_imports_of_files.items()):
         if any(module in _imported and _imported[module][1] != _on_disk(module) for module in modules):
             importlib.invalidate_caches()
@@ -64,7 +64,7 @@ def forget_edited() -> None:
 
 
 def _references(config: Config) -> Iterator[tuple[str, str, str]]:
-    """Each key that names code, with its file or module and the name in it."""
+    """Yield each key that refers to code, with its file or module and the name in it."""
     for key, value in flatten(
         config.table() | {"hooks": {str(n): hook.table() for n, hook in enumerate(config.hooks)}}
     ):
@@ -143,7 +143,7 @@ def _matching(pattern: str, folder: Path) -> Iterator[str]:
 
 
 def _find(name: str) -> Iterator[_Module]:
-    """The user's modules along a dotted name, without importing any."""
+    """Yield the user's modules along a dotted name, without importing any."""
     top, *rest = name.split(".")
     if _is_library(top) or top == "__main__":
         return
@@ -171,8 +171,8 @@ def _is_library(name: str) -> bool:
     return top in _VERSIONED or top in sys.stdlib_module_names
 
 
-def _typed_in(thing: object) -> bytes:
-    """The source of a notebook's function, or of its class's methods."""
+def _notebook_source(thing: object) -> bytes:
+    """Return the source of a notebook's function, or of its class's methods."""
     members = (
         [m for base in thing.__mro__ for m in vars(base).values()] if isinstance(thing, type) else [thing]
     )

@@ -49,7 +49,7 @@ class Config(Settings):
 
     @classmethod
     def from_keys(cls, table: Mapping[str, Any], subject: str) -> Self:
-        """As for any options, but a stray key is pointed to its table, and a path never gets the default data."""
+        """Build the config. Suggest the right table for a misplaced key, and refuse `data.path` without a name."""
         data = table.get(registry.match("data", table) or "data")
         if isinstance(data, Mapping) and registry.match("path", data) and not registry.match("name", data):
             raise ConfigError(

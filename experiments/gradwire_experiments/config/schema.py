@@ -31,13 +31,13 @@ class Key:
 
 @dataclass(frozen=True)
 class Schema:
-    """A table's keys, and the sets of them that say one thing in different ways."""
+    """A table's keys, and its `rivals`: sets of keys that are alternatives, such as `rounds` and `epochs`."""
 
     keys: Mapping[str, Key]
     rivals: tuple[tuple[str, ...], ...] = ()
 
     def rivals_of(self, key: str) -> list[str]:
-        """The keys that an override of this one removes."""
+        """Return the keys that an override of this one removes."""
         return [
             other
             for keys in self.rivals
@@ -47,7 +47,7 @@ class Schema:
         ]
 
     def key(self, spelt: str) -> Key:
-        """A key, however it is spelt. Nothing is known of one that the table lacks."""
+        """Look up a key in any accepted spelling. An unknown key gives an empty `Key`."""
         return self.keys.get(registry.match(spelt, self.keys) or "", Key())
 
 
@@ -56,12 +56,12 @@ _schemas: dict[object, Schema] = {}
 
 
 def has_name(key: Key) -> bool:
-    """Whether the key's table chooses among plugins, models or heads by `name`."""
+    """Return whether the key's table chooses among plugins, models or heads by `name`."""
     return key.kind is not None and issubclass(key.kind, Plugin | Model | Head)
 
 
 def schema_of(key: Key, table: Mapping[str, Any]) -> Schema:
-    """Of the table that `key` holds. It is empty if the table's name is unknown, which building it will report."""
+    """Return the schema of the table under `key`. It is empty for an unknown name, which building will report."""
     if key.kind is None:
         return Schema({})
     usual = key.default.get("name") if isinstance(key.default, Mapping) else None
@@ -73,7 +73,7 @@ def schema_of(key: Key, table: Mapping[str, Any]) -> Schema:
 
 
 def defaults(table: Mapping[str, Any], key: Key = CONFIG, path: str = "") -> Defaults:
-    """For each table of a resolved config, what its keys mean in a stored config that lacks them."""
+    """Return the defaults of each table in a resolved config, to fill in stored configs that lack those keys."""
     keys = {name: own for name, own in schema_of(key, table).keys.items() if name in table and name != "name"}
     found = {
         table_id(path, table): {
@@ -109,7 +109,7 @@ def _named(kind: type[Options], name: str) -> Schema:
 
 
 def _schema(options: type[Options], function: Callable[..., Any] | None = None) -> Schema:
-    """The fields of `options`, and the arguments of a function that gets the table's other keys."""
+    """Return the schema of the fields of `options`, plus the arguments of a function that takes the other keys."""
     if known := _schemas.get((options, function)):
         return known
     keys = dict.fromkeys(parameters(function) if function else (), Key())

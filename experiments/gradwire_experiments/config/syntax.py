@@ -48,7 +48,7 @@ def reads_run_length(text: bytes) -> bool:
 
 @cache
 def without_launching(text: bytes, attribute: str) -> bytes:
-    """Keep the statements of a script that can bear on `attribute`, so that its seeds and rounds may change."""
+    """Keep only a script's statements that can affect `attribute`, so that its seeds and rounds are free to change."""
     if not starts_runs(text):
         return text
     statements = _parsed(text).body

@@ -1,4 +1,4 @@
-"""Tuning the allocator of a process that is gradwire's own. The library leaves its caller's alone."""
+"""Tuning malloc in gradwire's own processes. When used as a library, it leaves the caller's allocator alone."""
 
 import ctypes
 import platform

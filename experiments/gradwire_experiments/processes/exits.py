@@ -11,7 +11,7 @@ INTERRUPTED = 75  # EX_TEMPFAIL: try again
 
 
 def code(error: BaseException) -> int:
-    """The exit code for an error."""
+    """Return the exit code for an error."""
     if isinstance(error, Interrupted | KeyboardInterrupt):
         return INTERRUPTED
     if isinstance(error, Diverged):
@@ -20,7 +20,7 @@ def code(error: BaseException) -> int:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error, with its notes on where it was raised."""
+    """Return an error's message, followed by its notes on where it was raised."""
     text = str(error) if isinstance(error, GradwireError) else f"{type(error).__name__}: {error}"
     return " ".join([text, *getattr(error, "__notes__", ())])
 

@@ -25,7 +25,7 @@ from gradwire_experiments.processes.watchdog import Watchdog
 
 T = TypeVar("T")
 
-Procs = int | Literal["auto"] | None  # so many, one for each core where that pays, or the fewest
+Procs = int | Literal["auto"] | None  # a count, "auto" for one per core if faster, or None for the fewest
 RankFunction = Callable[[Transport, Watchdog], None]
 
 CANNOT_FORK = "needs Linux, the CPU and threads = 1. Start the processes with torchrun or mpirun."
@@ -90,7 +90,7 @@ class Child(Generic[T]):
         return answer
 
     def describe_exit(self) -> str:
-        """How the process ended, such as "killed by SIGKILL" or "exit code 1"."""
+        """Describe how the process ended, such as "killed by SIGKILL" or "exit code 1"."""
         code = self._process.exitcode
         return f"killed by {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
 
@@ -141,7 +141,7 @@ def fork_ranks(count: int, timeout_seconds: float, function: RankFunction) -> No
 
 
 def _supervise(ranks: list[Child[None]]) -> None:
-    """Pass signals on to the ranks until all have exited, or one has died and the others have had their grace."""
+    """Forward signals to the ranks until all have exited, or one has died and the grace period has passed."""
 
     def forward(number: int) -> None:
         for child in ranks:

@@ -11,25 +11,25 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """The cores that this process may use."""
+    """Return the number of cores that this process may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
     return min([count, *quotas])
 
 
 def memory_bytes() -> int:
-    """The memory that this job may use."""
+    """Return the bytes of memory that this job may use."""
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in _limits("memory.max"))])
 
 
 def process_memory_left() -> float:
-    """The bytes that `ulimit -v` and `ulimit -d` still let this process allocate."""
+    """Return the bytes that `ulimit -v` and `ulimit -d` still let this process allocate."""
     used = psutil.Process().memory_info()
     return min(_ulimit("RLIMIT_AS") - used.vms, _ulimit("RLIMIT_DATA") - getattr(used, "data", 0))
 
 
 def file_bytes() -> float:
-    """The largest file that `ulimit -f` allows."""
+    """Return the size in bytes of the largest file that `ulimit -f` allows."""
     return _ulimit("RLIMIT_FSIZE")
 
 

@@ -56,7 +56,7 @@ class Sentinel:
         self._settings: dict[str, Any] = {"rank": 0, "timeout": 0, "folder": None, "done": False}
 
     def watch(self) -> None:
-        """Return when the rank has gone, or no longer needs watching."""
+        """Watch the rank until it has gone, or no longer needs watching."""
         text, seen, idle, since_failure = b"", (0, 0), 0.0, 0.0
         while not self._settings["done"]:
             if select.select([self._pipe], [], [], TICK_SECONDS)[0]:

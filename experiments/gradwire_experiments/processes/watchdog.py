@@ -58,7 +58,7 @@ class Watchdog:
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
 
     def follow(self, transport: Transport) -> None:
-        """Do not count the time in which this rank waits for the others."""
+        """Exempt from the timeout the time in which this rank waits for the others on `transport`."""
         self._transport, transport.on_waiting = transport, self._waiting
 
     def arm(self, sim: Simulation, folder: Path, attempt: str, writes: bool) -> None:

@@ -13,28 +13,28 @@ from gradwire.storage.log import Log
 
 Defaults = dict[str, dict[str, Any]]  # by `table_id`, and then by key
 
-# Of the way that commands are read and runs are trained. A run keeps the one that it started with.
-# The first release stored none, which counts as 1.
+# The version of how commands are read and runs are trained. A run keeps the one that it started with. The first
+# release stored none, which counts as 1.
 REVISION = 2
 
 
 def table_id(path: str, table: Mapping[str, Any]) -> str:
-    """A table's dotted key, with the plugin that it names."""
+    """Return a table's dotted key, joined with the name of its plugin."""
     return f"{path}:{table.get('name', '')}"
 
 
 def defaults_in(log: Log) -> Defaults:
-    """The defaults that a log lists."""
+    """Return the defaults that a log lists."""
     return dict(json.loads(log.attributes.get("defaults", "{}")))
 
 
 def is_of_first_release(log: Log) -> bool:
-    """Whether the first release started this run."""
+    """Return whether the first release started this run."""
     return "revision" not in log.attributes
 
 
 def completed(table: Mapping[str, Any], defaults: Defaults, path: str = "") -> dict[str, Any]:
-    """A stored config, with the keys that it lacks at their defaults."""
+    """Return a stored config with its missing keys set to their defaults."""
     known = defaults.get(table_id(path, table), {}) if table else {}
     whole = {**table, **{key: value for key, value in known.items() if key not in table}}
     for key, value in whole.items():
@@ -47,7 +47,7 @@ def completed(table: Mapping[str, Any], defaults: Defaults, path: str = "") -> d
 
 
 def merged(many: Iterable[Defaults]) -> Defaults:
-    """All that some runs know of the defaults."""
+    """Merge the defaults of several runs."""
     whole: Defaults = {}
     for defaults in many:
         for table, keys in defaults.items():
@@ -56,7 +56,7 @@ def merged(many: Iterable[Defaults]) -> Defaults:
 
 
 def look_up(config: Any, key: str) -> Any:
-    """The value of a dotted key, or None."""
+    """Return the value of a dotted key, or None."""
     for part in key.split("."):
         config = config.get(registry.match(part, config)) if isinstance(config, Mapping) else None
     return config

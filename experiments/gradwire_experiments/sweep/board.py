@@ -1,4 +1,4 @@
-"""Where the processes of a sweep take runs and post their progress: small files in the sweep's folder.
+"""The board: small files in a sweep's folder, through which its processes claim runs and post progress.
 
 Creating a file that does not exist yet is atomic on network file systems too. So a process takes the next
 run without asking any other, and none has to stand by as a manager.
@@ -34,7 +34,7 @@ class Board:
         self._notes: dict[int, Note] = {}
 
     def clear(self) -> None:
-        """Empty the board of what a killed job may have left."""
+        """Create an empty board, removing anything that a killed job left."""
         shutil.rmtree(self.folder, ignore_errors=True)
         with files.writing(self.folder):
             (self.folder / sentinel.FAILURE).parent.mkdir(parents=True)
@@ -74,7 +74,7 @@ class Board:
             file.write(str(signal))
 
     def stop_signal(self) -> int:
-        """The signal that has asked the sweep to stop, or 0."""
+        """Return the signal that has asked the sweep to stop, or 0."""
         try:
             return int((self.folder / "stop").read_text())
         except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Setting runs up on trial, before any starts: what a config alone cannot show, and how many fit at once."""
+"""Trial set-ups of a sweep's runs before any starts, to find errors and to see how many fit at once."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ Runs = Sequence[tuple[Point, Path]]  # each with its folder
 
 @dataclass(frozen=True)
 class Trial:
-    """What setting a run up has shown."""
+    """The results of a trial set-up: the memory and processes that a run needs, and any stale runs."""
 
     shared_bytes: int  # of memory, for any number of forked processes
     bytes_each: int
@@ -76,7 +76,7 @@ def try_all(
 def shape(
     trials: Sequence[Trial], runs: int, procs: int | None, procs_per_run: int | None
 ) -> tuple[int, int]:
-    """How many runs to do at once on this machine, and on how many processes each."""
+    """Return how many runs to do at once on this machine, and on how many processes each."""
     if procs is None:
         room = estimate.MEMORY_SHARE * limits.memory_bytes() - max(trial.shared_bytes for trial in trials)
         fitting = int(room // max(trial.bytes_each for trial in trials))
@@ -114,12 +114,14 @@ def _set_up(alike: Runs, data: Data, processes: int | None) -> Trial:
     digests = inputs.DataDigests(config, sim.dispatcher.data)
     for point, place in alike:
         if has_log(place):
-            _look_at(read_log(place, tables=()), point.config, sim, digests, trial)
+            _check_stored_run(read_log(place, tables=()), point.config, sim, digests, trial)
     return trial
 
 
-def _look_at(log: Log, config: Config, sim: Simulation, data: inputs.DataDigests, trial: Trial) -> None:
-    """Note in `trial` if a run is stale. One that cannot have its config's length is refused."""
+def _check_stored_run(
+    log: Log, config: Config, sim: Simulation, data: inputs.DataDigests, trial: Trial
+) -> None:
+    """Record in `trial` if a run is stale or had other data. Raise if it cannot take its config's length."""
     has_result = continuing.rounds_kept(log) or log.status == "diverged"
     if has_result and (reason := continuing.why_stale(log, config, data.data)):
         trial.stale[log.folder] = reason

@@ -115,7 +115,7 @@ class Display:
 
 
 def _share_done(note: Note) -> float:
-    """The share that is done of the rounds that were left when this job took the run."""
+    """Return the completed fraction of the rounds that were left when this job took the run."""
     if "round" not in note:
         return 0.0
     return float((note["round"] - note["first_round"]) / max(note["rounds"] - note["first_round"], 1))

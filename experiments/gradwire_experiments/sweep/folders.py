@@ -25,7 +25,7 @@ SETTLED = ("finished", "diverged", "stale")  # a sweep leaves these as they are
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a run of a sweep stands: pending, interrupted, failed, diverged, stale or finished."""
+    """The status of a sweep's run: pending, interrupted, failed, diverged, stale or finished."""
 
     folder: Path
     status: str
@@ -33,7 +33,7 @@ class Outcome:
 
 
 def assign(points: list[Point], out: Path) -> list[Outcome]:
-    """Each point's folder and its state. A folder that holds some other run is refused."""
+    """Return each point's folder and status. Raise if a folder holds a different run."""
     folder.check_no_file(out)
     if has_log(out):
         raise ConfigError(f"{out} is a single run's folder. Choose another --out.")
@@ -54,12 +54,12 @@ def assign(points: list[Point], out: Path) -> list[Outcome]:
 
 
 def defaults(points: list[Point]) -> Defaults:
-    """The default value of each key in any of the points' configs."""
+    """Return the default value of each key in any of the points' configs."""
     return merged(schema.defaults(point.table) for point in points)
 
 
 def _claim(points: list[Point], free: dict[str, dict[str, Any]]) -> dict[int, str]:
-    """Take the points' own runs out of `free`, the configs by folder, and give their folders.
+    """Match points to stored runs and return their folders. Matches are removed from `free`, the configs by folder.
 
     A run is known by its config, so it keeps its folder when the sweep gains a key or is spelt otherwise.
     """
@@ -83,7 +83,7 @@ def _claim(points: list[Point], free: dict[str, dict[str, Any]]) -> dict[int, st
 
 
 def _new_name(point: Point, others: Mapping[str, Mapping[str, Any]]) -> str:
-    """The short name, unless it is that of an earlier run from which only the full one tells this apart."""
+    """Return the point's short name, or its full name if that exists already or an earlier run would clash."""
     other = others.get(point.name)
     apart = other and any(look_up(other, key) != look_up(point.table, key) for key in point.unnamed)
     return point.full_name if apart or point.full_name in others else point.name

@@ -22,7 +22,7 @@ from gradwire_experiments.training.runner import execute, start
 
 
 def warm_up(configs: list[Config]) -> None:
-    """Load what PyTorch and the kernels put off until a first step, so that no run has to again."""
+    """Run one step, so that PyTorch and the kernels do their lazy loading once, before the runs are forked."""
     dense = all(config.aggregator.table() == {"name": "mean"} and not config.downlink for config in configs)
     settings = {"workers": 1, "device": "cpu", "model": "logreg", "aggregator": "mean" if dense else "sign"}
     data = {"name": "synthetic", "examples": 16, "test_examples": 16}

@@ -1,4 +1,4 @@
-"""A sweep file, as the list of its runs' configs."""
+"""Expanding a sweep file into its runs' configs."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ SweepLike = Mapping[str, Any] | Path | str
 
 @dataclass(frozen=True)
 class Point:
-    """One combination. `name` spells out the values that the sweep chose for it, but for the `unnamed` keys'."""
+    """One run of a sweep. `full_name` has all its swept values, and `name` leaves out the `unnamed` keys."""
 
     name: str
     full_name: str
@@ -35,7 +35,7 @@ class Point:
 
 
 def points(sweep: SweepLike, overrides: Overrides = (), out: Path | None = None) -> list[Point]:
-    """Every combination, validated. All of one seed come before the next, so early results cover the grid.
+    """Return every combination, validated. They are ordered by seed, so that early results cover the grid.
 
     A sweep that the first release started in `out` is read as that release read it.
     """
@@ -100,9 +100,9 @@ def _points(table: dict[str, Any], changes: dict[str, Any], source: str, out: Pa
 
 
 def _constant_keys(grids: list[Axes]) -> tuple[str, ...]:
-    """The swept keys that have one value in the whole sweep, and need not be in the names.
+    """Return the swept keys that have only one value, and so can be left out of folder names.
 
-    A key that a resumed run may change has to be: the name is what keeps a run from being taken for another.
+    A key that a resumed run may change stays in the name, or one run could be mistaken for another.
     """
     return tuple(
         key
@@ -114,7 +114,7 @@ def _constant_keys(grids: list[Axes]) -> tuple[str, ...]:
 
 
 def _grids(sweep: Any, changes: dict[str, Any]) -> list[Axes]:
-    """`[sweep]` is one grid, and `[[sweep]]` several. An override pins a swept key, or gives it a new list."""
+    """Return the grids: one for `[sweep]`, several for `[[sweep]]`. An override pins a key or replaces its list."""
     tables = sweep if isinstance(sweep, list) and sweep else [sweep]
     if not all(isinstance(table, Mapping) for table in tables):
         raise ConfigError(f"expected a table of lists, such as seed = [0, 1, 2], not {sweep!r}.", "sweep")
@@ -135,7 +135,7 @@ def _grids(sweep: Any, changes: dict[str, Any]) -> list[Axes]:
 
 
 def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Without quotes, TOML reads `algorithm.lr` as a table within a table."""
+    """Yield dotted keys and values, flattening the nested tables that TOML makes of an unquoted `algorithm.lr`."""
     for key, value in table.items():
         if isinstance(value, Mapping) and value:
             yield from _entries(value, f"{prefix}{key}.")
@@ -155,7 +155,7 @@ def _values(key: str, values: Any) -> list[Any]:
 
 
 def _combinations(axes: Axes) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each, with the place of its seed in the list of seeds."""
+    """Yield each combination of values, with its seed's index in the list of seeds."""
     seed = registry.match("seed", axes)
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         place = dict(zip(axes, places, strict=True))

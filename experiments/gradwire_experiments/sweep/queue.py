@@ -60,7 +60,7 @@ class Datasets:
         self._held: dict[str, Data] = {}
 
     def of(self, config: Config) -> Data:
-        """The data of a run."""
+        """Return a run's data, loading it if it is not held."""
         key = json.dumps(config.data.table() | {"partition": None}, sort_keys=True)
         if key not in self._held:
             if psutil.Process().memory_info().rss > limits.memory_bytes() / 4:
@@ -69,7 +69,7 @@ class Datasets:
         return self._held[key]
 
     def unforked(self, config: Config) -> Data:
-        """The data of a run that is not forked. A user's Datasets may keep state, so each run gets new ones."""
+        """Return the data for a run that is not forked. A user's Datasets may keep state, so they are loaded anew."""
         return load_data(config) if isinstance(config.data, UserData) else self.of(config)
 
 

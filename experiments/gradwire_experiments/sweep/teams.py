@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 def split(world: Transport, size: int) -> Transport:
-    """This rank's team: `size` ranks in a row, which a launcher tends to put on one machine."""
+    """Return this rank's team of `size` consecutive ranks, which a launcher tends to put on one machine."""
     return world.divided([rank // size for rank in range(world.size)]) if size > 1 else Alone()
 
 
 class LeavableTeam(Transport):
-    """A team for one run. Before each exchange the ranks say whether they are still there.
+    """The transport of one run's team. Before each exchange, the ranks confirm that they are still in the run.
 
-    So a rank whose run has raised an error can leave, and the others follow it where they would wait for ever.
+    A rank whose run has raised can then leave, and the others raise `LostContact` instead of waiting for ever.
     """
 
     def __init__(self, team: Transport) -> None:

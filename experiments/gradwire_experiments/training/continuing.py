@@ -21,13 +21,13 @@ _NEVER_GIVEN_THE_RUN = ("data", "model", "loss", "metrics")
 
 
 def rounds_kept(log: Log) -> int:
-    """The rounds that a run's newest checkpoint or its model has. With none, it would start again."""
+    """Return the rounds in a run's newest checkpoint or saved model, or 0 if it has neither."""
     saved = [int(path.name.removeprefix("round-")) for path in generations(log.folder / "checkpoints")]
     return max([log.attributes.get("model_round", 0), *saved])
 
 
 def check(log: Log, config: Config, data: inputs.DataDigests) -> None:
-    """Refuse a run that is stale."""
+    """Raise if the stored run is stale or was trained on other data."""
     reason = why_stale(log, config, data.data) if rounds_kept(log) else ""
     if reason:
         raise ConfigError(f"the run in {log.folder} is stale. {reason}")
@@ -36,7 +36,7 @@ def check(log: Log, config: Config, data: inputs.DataDigests) -> None:
 
 
 def why_stale(log: Log, config: Config, data: Data) -> str:
-    """What has changed since a run was made, other than its data, and how to go on. Empty if nothing has."""
+    """Return what has changed since a run was made, other than its data, and what to do. Empty if nothing has."""
     redo = "Delete the run's folder to do it again, or choose another --out."
     if missed := corrections.missed_by(log, config, data):
         return f"Since it was made, {missed[0]}. It still opens and reports. {redo}"
@@ -56,9 +56,9 @@ def why_stale(log: Log, config: Config, data: Data) -> str:
 
 
 def horizon_for(log: Log, config: Config, horizon: int) -> int:
-    """The horizon with which a run goes on, where a new run of `config` has `horizon`.
+    """Return the horizon with which to continue a run, given that a new run of `config` has `horizon`.
 
-    It is refused if the rounds that it has done would have been different in that new run.
+    Raise `ConfigError` if the rounds already done would have been different in that new run.
     """
     before, stored, done = log.config, log.attributes["horizon"], rounds_kept(log)
     schedules = {key: part for key, part in parts(config) if isinstance(part, Schedule)}

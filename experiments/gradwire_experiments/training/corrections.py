@@ -1,4 +1,4 @@
-"""Fixes that changed the mathematics of some runs. A run from before one still opens, but it cannot go on."""
+"""Fixes that changed the mathematics of some runs. An affected run from before a fix opens, but cannot continue."""
 
 import json
 
@@ -23,7 +23,7 @@ CORRECTIONS = {
 
 
 def bearing_on(config: Config, data: Data, took_parts: bool) -> list[str]:
-    """The corrections that make a difference to this run. `took_parts` is what its rounds have done so far."""
+    """Return the corrections that affect this run. `took_parts` is `Batches.took_parts` for its rounds so far."""
     algorithm, aggregator = config.algorithm, config.aggregator
     bears = {
         "dgc": isinstance(aggregator, DGC) and (aggregator.per_layer or _decays(algorithm, aggregator)),
@@ -40,12 +40,12 @@ def bearing_on(config: Config, data: Data, took_parts: bool) -> list[str]:
 
 
 def made_in(log: Log) -> list[str]:
-    """The corrections that a run was trained with, of those that bear on it."""
+    """Return the corrections that affected a run and that it was trained with."""
     return list(json.loads(log.attributes.get("corrections", "[]")))
 
 
 def missed_by(log: Log, config: Config, data: Data) -> list[str]:
-    """What has been corrected since a run started, in words."""
+    """Return descriptions of the corrections that affect a run and that it was trained without."""
     took_parts = is_of_first_release(log) and _took_parts(log, config, data)
     return [CORRECTIONS[name] for name in bearing_on(config, data, took_parts) if name not in made_in(log)]
 
@@ -58,7 +58,7 @@ def _decays(algorithm: Algorithm, dgc: DGC) -> bool:
 
 
 def _took_parts(log: Log, config: Config, data: Data) -> bool:
-    """Whether the log shows a worker that did other than take its round's batches whole, in one call."""
+    """Return whether the log shows a worker that did not take its round's batches whole, in one call."""
     if type(config.algorithm).__module__.startswith("gradwire_algorithms."):
         return False
     messages = read_log(log.folder, ("messages",)).tables.get("messages", {})

@@ -24,7 +24,7 @@ _NUMERICS = {
 
 
 def describe(sim: Simulation) -> dict[str, Any]:
-    """The software, the machine, the processes and the images' normalisation."""
+    """Return the software versions, the machine, the processes and the images' normalisation."""
     device, transport = sim.host.device, sim.stepper.world
     normalisation = sim.dispatcher.data.train.normalisation
     return {
@@ -43,7 +43,7 @@ def describe(sim: Simulation) -> dict[str, Any]:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Warnings on what has changed since the run last worked."""
+    """Return a warning for each change since the run's last session that can alter its results."""
     found = [
         f"{what} was {old[key]} and is now {new[key]}"
         for key, what in _NUMERICS.items()

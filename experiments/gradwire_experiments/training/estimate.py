@@ -71,7 +71,7 @@ class Needs:
             )
 
     def text(self) -> str:
-        """For people."""
+        """Return the estimates as text for the terminal."""
         done = f", of which {self.folder} has {self.rounds_done:,} already" if self.rounds_done else ""
         traffic = f"about {_size(self.bytes_up or 0)} up and {_size(self.bytes_down or 0)} down"
         return (
@@ -85,7 +85,7 @@ class Needs:
 
 
 def needs(config: Config, sim: Simulation, out: Path | None, processes: int, here: int) -> Needs:
-    """For `processes` in all, of which `here` are on this machine."""
+    """Estimate a run's needs on `processes` processes, of which `here` are on this machine."""
     out = out or Path("runs")
     footprint, cohort, stages = config.footprint(), config.cohort_size, sim.stepper.stages
     vector = 4 * sum(sim.server.profile.sizes) if stages > 1 else sim.model.weights.nbytes
@@ -128,7 +128,7 @@ def needs(config: Config, sim: Simulation, out: Path | None, processes: int, her
 
 
 def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: Procs) -> Needs:
-    """For the processes that the run starts itself. With "auto" they are no more than fit the memory."""
+    """Estimate the needs of a run that starts its own processes. "auto" starts no more than fit in memory."""
     fewest, mpi = sim.stepper.fewest_processes, config.transport == "mpi"
     processes = process_count(sim, procs if isinstance(procs, int) else None)
     processes = fewest if procs is None or (procs == "auto" and mpi) else processes
@@ -145,7 +145,7 @@ def without_launcher(config: Config, sim: Simulation, out: Path | None, procs: P
 
 
 def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: Procs) -> Needs:
-    """The needs of a run, with its traffic. Nothing is trained or written, and a run in `out` must be this one."""
+    """Estimate a run's needs and traffic, without training or writing. Any run in `out` must match the config."""
     out = out and out.expanduser()
     config = load_for(out, config, overrides)
     earlier = folder.earlier_run(out, config) if out else None
@@ -167,7 +167,7 @@ def dry_run(config: ConfigLike, overrides: Overrides, out: Path | None, procs: P
 
 
 def _traffic(sim: Simulation) -> Traffic:
-    """Of all the workers in the whole run, from a trial of the aggregator on each vector that they send."""
+    """Estimate all the workers' traffic over the run, from a trial of the aggregator on each vector they send."""
     settings, layout = sim.settings, sim.model.layout
     # An asynchronous round takes the updates of fewer workers than train at once.
     reports = settings.workers / settings.algorithm.batches_per_round(1)

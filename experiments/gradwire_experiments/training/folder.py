@@ -39,7 +39,7 @@ MUTABLE_KEYS = (
 
 
 def create_new(name: str) -> Path:
-    """A folder under `runs/` that no other run has."""
+    """Create and return a new folder under `runs/`, named with `name` and the time."""
     stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     for number in itertools.count(1):
         folder = stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
@@ -52,13 +52,13 @@ def create_new(name: str) -> Path:
 
 
 def check_no_file(folder: Path) -> None:
-    """Refuse a file in the place of an output folder."""
+    """Raise `ConfigError` if the output folder's path is a file."""
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise ConfigError(f"{folder} is a file, not a folder. Choose another --out.")
 
 
 def earlier_run(folder: Path, config: Config) -> Log | None:
-    """The attributes of the run that `config` would continue, if there is one. Any other is refused."""
+    """Return the log, without tables, of the run that `config` would continue, or None. Raise for any other run."""
     check_no_file(folder)
     if not has_log(folder):
         own = ["config.toml", "model.pt", "personal.pt", "best.pt", "slim.pt", "checkpoints"]
@@ -81,7 +81,7 @@ def earlier_run(folder: Path, config: Config) -> Log | None:
 
 
 def is_finished(log: Log | None, config: Config) -> bool:
-    """Whether the run has finished, at the length that `config` asks for, and still has its model."""
+    """Return whether the run has finished, at the length that `config` asks for, and still has its model."""
     return (
         log is not None
         and log.status == "finished"
@@ -93,7 +93,7 @@ def is_finished(log: Log | None, config: Config) -> bool:
 
 
 def check_length(folder: Path, config: Config, done: int, rounds: int) -> None:
-    """Refuse to end a run at fewer `rounds` than it has `done`."""
+    """Raise `ConfigError` if the run has already done more than `rounds` rounds."""
     if rounds < done:
         raise ConfigError(
             f"the run in {folder} has done {done:,} rounds, so it cannot end at {rounds:,}. Choose another --out.",
@@ -102,15 +102,15 @@ def check_length(folder: Path, config: Config, done: int, rounds: int) -> None:
 
 
 def log_failure(folder: Path, message: str) -> None:
-    """For a run whose processes are gone: mark its log as failed, unless they did that themselves."""
+    """Mark the log as failed after the run's processes have gone, unless they did that themselves."""
     with suppress(StorageError):
         mark_failed(folder, read_log(folder, ()).attributes["attempt"], message)
 
 
 def mutable_keys(config: Config) -> list[str]:
-    """The keys that a resumed run may change.
+    """Return the keys that a resumed run may change.
 
-    A run in generations is extended by more of them, since the length of each is fixed by the first.
+    A run in generations is extended by adding generations, since the first one fixes their length.
     """
     fixed = LENGTH_KEYS if config.evolution else (_GENERATIONS_KEY,)
     lengths = [f"{key}.length" for key, part in parts(config) if isinstance(part, Schedule)]

@@ -1,4 +1,4 @@
-"""What a run's results are made from besides its config, as digests: the data, the user's code and other files."""
+"""Digests of a run's inputs other than its config: the data, the user's code and other files."""
 
 import hashlib
 import os
@@ -32,16 +32,16 @@ class DataDigests:
 
     @cached_property
     def whole(self) -> str:
-        """Of all the data."""
+        """The digest of all the data."""
         return self.data.digest()
 
     @cached_property
     def sampled(self) -> str:
-        """What the first release logged, which did not read an npz's `x_val`."""
+        """The sampled digest that the first release logged. That release did not read an npz's `x_val`."""
         return (replace(self.data, validation=None) if self._reads_x_val else self.data).fingerprint()
 
     def match(self, log: Log) -> bool:
-        """Whether the run had this data. An image that could not be read may have been replaced."""
+        """Return whether the run had this data, allowing for an unreadable image that has since been replaced."""
         if not (logged := log.environment.get("data_digest")):
             return bool(log.environment["data"] == self.sampled)
         return logged == self.whole or any(logged == data.digest() for data in before_mending(self.data))
@@ -78,7 +78,7 @@ def _data_files(source: Source) -> Iterable[Path]:
 
 
 def changed_files(log: Log, config: Config) -> list[str]:
-    """A sentence on each file that is not what the run had. One that is gone is left to whatever reads it."""
+    """Return a sentence for each file that changed since the run. A missing file is left for its reader to report."""
     if (logged := log.environment.get("file_digests")) is None:
         before, now = log.environment["files"], named_files(config.table())
         return [f"The file in {key} has changed." for key in now if before.get(key, now[key]) != now[key]]
@@ -88,7 +88,7 @@ def changed_files(log: Log, config: Config) -> list[str]:
 
 
 def other_data(folders: list[Path]) -> DataError:
-    """The error for runs whose data has changed."""
+    """Return the error for runs whose data has changed."""
     stale = f" These runs are stale too: {', '.join(f.name for f in folders[1:])}." * (len(folders) > 1)
     them = "their folders to do them" if stale else "its folder to do it"
     return DataError(
@@ -98,7 +98,7 @@ def other_data(folders: list[Path]) -> DataError:
 
 
 def named_files(table: Mapping[str, Any]) -> dict[str, str]:
-    """A digest of each plugin file, table, plan and file of weights that a config names, by its key."""
+    """Return a digest of each plugin file, table, plan and weights file that a config names, by its key."""
     digests = {}
     for key, value in flatten(table):
         if isinstance(value, str) and (file := re.fullmatch(r"(.+\.py):\w+|(.+\.(?:[ct]sv|json))", value)):
@@ -110,7 +110,7 @@ def named_files(table: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _files(config: Config) -> Iterator[tuple[str, str, str]]:
-    """For each file but the data's: its name in the log, a sentence that says it has changed, and its digest."""
+    """Yield the name in the log, a message to show if it changed, and the digest of each file but the data's."""
     for source in own_code.read(config):
         what = f"The file in {source.key}" if source.name.endswith(".py") else f"Code that {source.key} uses"
         yield f"{source.key}: {source.name}", f"{what} has changed: {source.place}.", _digest(source.text)

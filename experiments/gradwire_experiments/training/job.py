@@ -1,4 +1,4 @@
-"""A config made ready to train: its data read, its simulation built and its processes joined."""
+"""Preparing a config for training: loading its data, building its simulation and connecting its processes."""
 
 import torch
 
@@ -12,13 +12,13 @@ from gradwire_experiments.config.run_config import Config
 
 
 def load_data(config: Config) -> Data:
-    """The data as the run sees it."""
+    """Load the config's data, with the run's number of threads."""
     with reproducible(torch.device("cpu"), config.threads):
         return config.data.load()
 
 
 def prepare(config: Config, transport: Transport | None = None, data: Data | None = None) -> Simulation:
-    """The run's simulation. Nothing is written, and no other process is waited for.
+    """Build the run's simulation, without writing anything or waiting for other processes.
 
     `data` is the config's, if it is loaded already.
     """
@@ -35,7 +35,7 @@ def prepare(config: Config, transport: Transport | None = None, data: Data | Non
 
 
 def join(config: Config, sim: Simulation, transport: Transport) -> Simulation:
-    """The simulation that this process steps, connected to the others. Every process calls this."""
+    """Connect to the other processes, and return the simulation that this one runs. Every process calls this."""
     if config.pipeline:
         from gradwire_experiments.training import pipelines
 

@@ -30,7 +30,7 @@ _SHORTEST_COMPILE_SECONDS = 0.01  # less is the noise of reading two clocks
 
 
 class Training:
-    """One process's part in a run. All make the same calls, and rank 0 also keeps the log."""
+    """Runs the training loop on one process. All processes make the same calls, and rank 0 also writes the log."""
 
     def __init__(
         self, config: Config, sim: Simulation, out: Path, progress: Progress, watchdog: Watchdog | None = None
@@ -92,7 +92,7 @@ class Training:
             rows, start = sim.step(), now()
             if (compiling := _paused_seconds() - paused) > _SHORTEST_COMPILE_SECONDS:
                 sim.timer.add("compile", compiling)
-            # A row cannot hold the time that it takes to write.
+            # A row cannot include the time taken to write it, so that is added to the next row.
             rows["train"]["seconds"][0] += logging_seconds
             self._log(rows)
             logging_seconds = now() - start
@@ -144,7 +144,7 @@ class Training:
         self._note("finished")
 
     def _save_unsaved(self) -> None:
-        """Write the products that hooks have asked for at once."""
+        """Write the products that hooks have requested with `save_now`."""
         names, products = sorted(self._sim.unsaved), self._sim.products()
         self._sim.unsaved.clear()
 
@@ -193,7 +193,7 @@ class Training:
         return self._recorder.timers(rows) if self._recorder else []
 
     def _record(self, error: BaseException) -> None:
-        """Log how the run ended. If this rank alone has the error, its sentinel knows the job's first."""
+        """Log how the run ended. An error on this rank alone is left to the sentinel, which knows the job's first."""
         together = self._transport.size == 1 or (isinstance(error, GradwireError) and error.everywhere)
         if not self._begun:
             return
@@ -214,6 +214,6 @@ class Training:
 
 
 def _paused_seconds() -> float:
-    """What `now`, and so every timer but the round's, has left out so far: compiling and loading code."""
+    """Return the time spent `paused` to compile and load code, which every timer but the round's leaves out."""
     running = now()
     return time.perf_counter() - running

@@ -1,4 +1,4 @@
-"""A config's `[pipeline]` made into a simulation: the model is traced, and its cuts are chosen."""
+"""Building a simulation from a config's `[pipeline]`: tracing the model and choosing its cuts."""
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ _AGGREGATION_VECTORS = 3  # a float64 total, and the estimate
 
 
 def prepare(config: Config, pipeline: Pipeline, data: Data, task: Task, rank: int) -> Simulation:
-    """The stage that this rank runs."""
+    """Trace and cut the model, and return the simulation of the stage that this rank runs."""
     saved = _saved_plan(pipeline, config.batch_size)
     stages = pipeline.stages or len(pipeline.cuts or ()) + 1
     usual = saved.microbatches if saved else min(max(_USUAL_MICROBATCHES, stages), config.batch_size)
@@ -68,7 +68,7 @@ def prepare(config: Config, pipeline: Pipeline, data: Data, task: Task, rank: in
 
 
 def for_rank(config: Config, sim: Simulation, rank: int) -> Simulation:
-    """The stage that this rank runs, from another's that it has inherited by a fork."""
+    """Return the simulation of this rank's stage, given the one that it inherited through a fork."""
     assert isinstance(sim.stepper, StageStepper)
     backend = sim.stepper.backend
     if backend.stage == rank % backend.split.stages:
@@ -103,7 +103,7 @@ def _saved_plan(pipeline: Pipeline, batch_size: int) -> Plan | None:
 
 
 def _extra_vectors(config: Config) -> int:
-    """What a stage holds of the size of its weights, besides them and their gradient."""
+    """Return how many weight-sized vectors a stage holds besides its weights and their gradient."""
     optimizer, footprint = getattr(config.algorithm, "optimizer", None), config.footprint()
     states = 2
     if isinstance(optimizer, PlainSGD):

@@ -6,13 +6,13 @@ from gradwire_experiments.processes import limits
 from gradwire_experiments.processes.fork_safety import can_fork
 from gradwire_experiments.processes.forking import CANNOT_FORK, check_count
 
-# Less work than this is done sooner than it is shared out. A batch's Python costs about as much as 20 MFLOP.
+# Smaller runs are faster on one process. A batch's Python costs about as much as 20 MFLOP.
 _FEWEST_FLOPS_A_ROUND, _FEWEST_FLOPS = 1e9, 1e11
 _BATCH_FLOPS = 2e7
 
 
 def process_count(sim: Simulation, asked: int | None) -> int:
-    """The processes to start: as many as asked for, or else one for each TPU chip, or core where that pays."""
+    """Return the number of processes: `asked`, or else one per TPU chip, or one per core if that is faster."""
     fewest, cohort = sim.stepper.fewest_processes, sim.settings.cohort_size
     check_count("--procs", asked)
     # On XLA this is still the CPU: XLA starts with the first step, after the fork.

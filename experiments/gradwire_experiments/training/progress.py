@@ -25,21 +25,21 @@ _SMOOTHED_ROUNDS = 20
 
 
 class Progress:
-    """Shows nothing. Subclasses are given each round's and each evaluation's rows."""
+    """The base of progress displays, which shows nothing. Subclasses get each round's and evaluation's rows."""
 
     def warn(self, text: str) -> None:
-        """Something that the user should know, though the run goes on."""
+        """Show a warning. The run goes on."""
 
     @contextmanager
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:
-        """Training takes place within this."""
+        """Keep the display open for the block in which training runs."""
         yield
 
     def update(self, rows: "Rows") -> None:
-        """New rows for the log."""
+        """Show the rows of a new round or evaluation."""
 
     def stop_signal(self) -> int:
-        """A signal that another process has had, and that should stop this run too. 0 if there is none."""
+        """Return a signal that another process received and that should stop this run too, or 0."""
         return 0
 
 
@@ -51,7 +51,7 @@ class Warnings(Progress):
 
 
 class Display(Warnings):
-    """The loss, the accuracy, the speed and the time left, on standard error."""
+    """Shows the loss, the accuracy, the speed and the time left, on standard error."""
 
     @contextmanager
     def showing(self, config: "Config", sim: "Simulation", out: Path) -> Iterator[None]:

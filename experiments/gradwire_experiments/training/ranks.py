@@ -1,4 +1,4 @@
-"""The processes that a launcher has started, before they have a run to do."""
+"""Connecting the processes that a launcher started, before any run begins."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -20,9 +20,10 @@ T = TypeVar("T")
 def connected(
     read: Callable[[], T], configs_of: Callable[[T], list[Config]], procs: int | None, options: object
 ) -> Iterator[tuple[T, Transport, Watchdog]]:
-    """What `read` gives, once the ranks are connected, watched, and sure to have the same configs and `options`.
+    """Call `read`, connect the ranks under a watchdog, and check that their configs and `options` match.
 
-    An error in reading waits until they are connected, so that one of them speaks for all.
+    Yield the result of `read`, the transport and the watchdog. An error in `read` is held until the ranks are
+    connected, so that only one of them reports it.
     """
     started, fault = launcher.detect(), None
     try:

@@ -30,7 +30,7 @@ _MOST_LABEL_ROWS = 1000  # workers in the `labels` table
 
 
 class Recorder:
-    """Holds the folder's lock until `stack` closes. Nothing that the folder holds changes before `begin`."""
+    """Writes a run's log and files, and locks its folder until `stack` closes. Nothing changes before `begin`."""
 
     def __init__(
         self, out: Path, config: Config, sim: Simulation, stack: ExitStack, warn: Callable[[str], None]
@@ -132,7 +132,7 @@ class Recorder:
         return [name for name in bearing if name not in self._corrections]
 
     def _note_earlier_files(self, earlier: Log) -> None:
-        """A run whose files changed partway through it, as `allow_changed_files` lets them, says so for good."""
+        """Record in the log, permanently, that the run's files changed partway, as `allow_changed_files` permits."""
         before = earlier.environment.get("earlier_files", [])
         if changed := inputs.changed_files(earlier, self._config):
             self._warn(f"{changed[0]} Reports show this run apart from those of either version.")
@@ -141,7 +141,7 @@ class Recorder:
             self._environment["earlier_files"] = before
 
     def _check_split(self, earlier: list[dict[str, Any]]) -> None:
-        """A checkpoint is a file for each stage."""
+        """Raise if the pipeline's cuts have changed, since a checkpoint has separate files for each stage."""
         old, new = ([stage["first"] for stage in split[1:]] for split in (earlier, self._split))
         if old != new:
             raise ConfigError(
@@ -152,7 +152,7 @@ class Recorder:
 
 
 def _label_counts(sim: Simulation) -> dict[str, list[int]]:
-    """How many examples of each class the first workers hold."""
+    """Return a table of how many examples of each class the first workers hold."""
     data, table = sim.dispatcher.data, dict[str, list[int]](worker=[], label=[], examples=[])
     if data.classes and data.train.labels.ndim == 1:
         for worker in range(min(sim.settings.workers, _MOST_LABEL_ROWS)):

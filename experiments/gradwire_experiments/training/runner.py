@@ -46,7 +46,7 @@ def run(
 def train(
     config: ConfigLike, overrides: Overrides, out: Path | str | None, procs: Procs, progress: bool
 ) -> Path:
-    """Like `run`, but it gives the folder, and reads no log into memory."""
+    """Train like `run`, but return the folder and read no log into memory."""
     name = Path(config).stem if isinstance(config, str | Path) else "run"
     given = None if out is None else Path(out).expanduser()
     display = Display() if progress else Warnings()
@@ -90,7 +90,7 @@ def execute(
             "choosing a folder", lambda: folder.create_new(name) if first else Path()
         )[0]
     )
-    with _sparing_the_collector():
+    with _frozen_gc():
         _train(config, made.pop(), place, progress, transport, watchdog)
     return place
 
@@ -111,7 +111,7 @@ def start(
     needs.check()
     transport = connect("mpi") if config.transport == "mpi" else Alone()
     place = out or folder.create_new(name)
-    with _sparing_the_collector():
+    with _frozen_gc():
         if needs.processes == 1:
             _train(config, sim, place, progress, transport, None)
             return place
@@ -125,8 +125,11 @@ def start(
 
 
 @contextmanager
-def _sparing_the_collector() -> Iterator[None]:
-    """Or a large cohort would have it search all that is loaded in each round, which also unshares a fork's pages."""
+def _frozen_gc() -> Iterator[None]:
+    """Freeze the garbage collector's current objects for a block.
+
+    Otherwise a large cohort makes it scan them all in each round, which also unshares a fork's pages.
+    """
     gc.freeze()
     try:
         yield

@@ -1,4 +1,4 @@
-"""How a group's collectives are carried out on the processes, and entered in the ledger."""
+"""Running a group's collectives across the processes, and recording them in the ledger."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -28,7 +28,7 @@ _MOST_ORDERED = 1024  # entries in a float64 term
 
 
 class SkipRound(Exception):
-    """There is nobody to aggregate over. The simulation logs the round as skipped and goes on."""
+    """Raised when there are no workers to aggregate over. The simulation logs the round as skipped and goes on."""
 
 
 class Decoder(ABC):
@@ -42,10 +42,10 @@ class Decoder(ABC):
 
 
 class Inbox(Mapping[int, T]):
-    """What a worker has received, by sender.
+    """The values that a worker has received, by sender.
 
-    A process keeps one copy of a value for all its receivers, or a complete graph would take workers squared
-    models. Each read makes the reader a copy of its own, which a real worker would have had for nothing.
+    A process keeps one copy of a value for all its receivers, or a complete graph would store workers squared models.
+    Each read returns a new copy. The copying is not charged, since a real worker would not need it.
     """
 
     def __init__(self, values: Mapping[int, T], timer: Timer) -> None:
@@ -79,16 +79,16 @@ class Collectives:
         self._decode_seconds = 0.0
 
     def run(self, fn: PerWorker[T]) -> dict[int, T]:
-        """Copies of this process's values."""
+        """Call `fn` for this process's workers and return copies of the values. Nothing is sent."""
         with self.host.ledger.simulating():
             values = self._copies(fn, send=False)
-            self._meet("run", None)
+            self._synchronise("run", None)
         return values
 
     def reduce(
         self, operation: Operation, fn: PerWorker[Any], weights: Mapping[int, int], decode: Decode | None
     ) -> Tensor:
-        """An all-reduce of the values or, with `decode`, the same result from an all-gather of payloads."""
+        """All-reduce the workers' values. With `decode`, all-gather their payloads and reduce the decoded vectors."""
         if not self.ids:
             raise SkipRound
         host, transport = self.host, self.host.transport
@@ -118,8 +118,8 @@ class Collectives:
 
         with host.ledger.simulating():
             if decode and spread:
-                # A worker to a process: payloads travel, as on a real cluster. With more, it is
-                # cheaper for each process to decode its own and to send their sum.
+                # With one worker per process, payloads travel as on a real cluster. With more, it is cheaper for each
+                # process to decode its own and to send their sum.
                 for worker, payload in self._all_gather(fn).items():
                     add(worker, payload)
                 start = now()
@@ -127,7 +127,7 @@ class Collectives:
                 self._decode_seconds += now() - start
             else:
                 self._each(fn, take)
-                shares, held = zip(*self._meet(operation, (reduction.share, doubles)), strict=True)
+                shares, held = zip(*self._synchronise(operation, (reduction.share, doubles)), strict=True)
                 if any(held):
                     if any(shares):
                         raise TypeError(
@@ -140,7 +140,7 @@ class Collectives:
                 start, before = now(), transport.seconds
                 result = reduction.finish(transport, list(shares), host.native)
                 host.timer.add("communicate", transport.seconds - before)
-                if not (decode and transport.rank):  # the sum of an all-gather is finished once
+                if not (decode and transport.rank):  # only rank 0 counts an all-gather's final sum
                     self._decode_seconds += now() - start - (transport.seconds - before)
             host.timer.add("decode", self._decode_seconds)
             if decode and spread and transport.rank:
@@ -151,19 +151,19 @@ class Collectives:
         return result
 
     def gather(self, fn: PerWorker[T]) -> list[T]:
-        """Every worker's value."""
+        """All-gather the workers' values, and return them in the order of `ids`."""
         with self.host.ledger.simulating():
             values = self._all_gather(fn)
             self._record("all_gather")
         return list(values.values())
 
     def broadcast(self, nbytes: int) -> None:
-        """Nothing moves, since every process repeats the server's work; but the workers are charged."""
+        """Charge each worker for receiving `nbytes`. No data moves, since every process repeats the server's work."""
         self._sent = {worker: Message(bytes_down=nbytes) for worker in self.hosted}
         self._record("broadcast")
 
     def exchange(self, fn: PerWorker[T], topology: Callable[[int], Sequence[int]]) -> dict[int, Inbox[T]]:
-        """The inboxes of this process's workers. A worker that is absent gets and sends nothing."""
+        """Send values to neighbours, and return the hosted workers' inboxes. Absent workers are left out."""
         host, transport, present = self.host, self.host.transport, set(self.ids)
         with host.ledger.simulating():
             values = self._copies(fn)
@@ -175,7 +175,7 @@ class Collectives:
                     post[host.homes[receiver]].setdefault(sender, ([], value))[0].append(receiver)
             letters, post[transport.rank] = post[transport.rank], {}  # these need not travel
             parcels = [wire.serialise(part, host.device) for part in post]
-            notices = self._meet("exchange", [(outline, len(data)) for outline, data in parcels])
+            notices = self._synchronise("exchange", [(outline, len(data)) for outline, data in parcels])
             outlines, sizes = zip(*(notice[transport.rank] for notice in notices), strict=True)
             with host.timer("communicate"):
                 received = transport.all_to_all([data for _, data in parcels], sizes)
@@ -198,7 +198,7 @@ class Collectives:
                     self._sent[worker] = Message(bytes_up=self._nbytes(value))
                 take(worker, value)
         except Diverged as failure:
-            self._failure = failure  # the others hear of it when they meet
+            self._failure = failure  # raised on every process at the next all-gather
 
     def _copies(self, fn: PerWorker[T], send: bool = True) -> dict[int, T]:
         values: dict[int, T] = {}
@@ -208,10 +208,10 @@ class Collectives:
     def _all_gather(self, fn: PerWorker[T]) -> dict[int, T]:
         values, transport = self._copies(fn), self.host.transport
         if transport.size == 1:
-            self._meet("gather", None)
+            self._synchronise("gather", None)
         else:
             outline, data = wire.serialise(values, self.host.device)
-            outlines, sizes = zip(*self._meet("gather", (outline, len(data))), strict=True)
+            outlines, sizes = zip(*self._synchronise("gather", (outline, len(data))), strict=True)
             with self.host.timer("communicate"):
                 received = transport.all_gather(data, sizes).split(sizes)
             values = {w: v for part in map(wire.deserialise, outlines, received) for w, v in part.items()}
@@ -220,7 +220,7 @@ class Collectives:
     def _nbytes(self, value: Any) -> int:
         return wire.nbytes(value) if self.metered else 0
 
-    def _meet(self, call: str, value: T) -> list[T]:
+    def _synchronise(self, call: str, value: T) -> list[T]:
         step = f"{self.scope.lstrip('/') or 'the algorithm'}'s {call} (cohort {self.digest:08x})"
         return self.host.all_gather_in_round(step, value, self._failure)
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Local(Generic[T]):
-    """A value for each worker, made on first use and checkpointed. Only that worker may touch it."""
+    """Per-worker state, created on first use and checkpointed. A worker may access only its own value."""
 
     def __init__(self, host: Host, name: str, init: Callable[[], T]) -> None:
         self._host, self._name, self._init = host, name, init
@@ -37,7 +37,7 @@ class Local(Generic[T]):
 
 
 class Group:
-    """The workers that take part in a round. Every call is eager, and every process makes it.
+    """The workers that take part in a round. Calls are eager, and every process must make the same ones.
 
     A worker's code is a function of its id. Each collective calls it once for each worker, on the process
     that hosts it, and counts the bytes of what it returns. The engine makes groups: the constructor is not public.
@@ -73,7 +73,7 @@ class Group:
 
     @property
     def state(self) -> dict[str, Any]:
-        """The server's state: tensors and plain values, checkpointed. Workers may read it."""
+        """The server's checkpointed state, a dict of tensors and plain values. Workers may read it."""
         return self._host.server_state.setdefault(self._scope, {})
 
     @property
@@ -82,24 +82,24 @@ class Group:
         return self._host.diagnostics
 
     def total_weight(self) -> int:
-        """The sum of the weights. If it is zero there is no mean to estimate, and the round is skipped."""
+        """Return the sum of the workers' weights. If it is zero there is no mean, so the round is skipped."""
         if not any(self._weights.values()):
             raise SkipRound
         return sum(self._weights.values())
 
     def weight(self, worker: int) -> int:
-        """The worker's weight in `mean`."""
+        """Return the worker's weight in `mean`."""
         return self._weights[worker]
 
     def sum(self, fn: PerWorker[Tensor | Packed | Payload], decode: Decode | None = None) -> Tensor:
-        """The sum of the workers' values, as an all-reduce; of `decode(worker, payload)`, as an all-gather.
+        """Sum the workers' values by all-reduce. With `decode`, all-gather payloads and sum their decoded vectors.
 
         Floats keep their type. Integers, `Packed` or not, are added exactly and come back as int64.
         """
         return self._collectives().reduce("sum", fn, dict.fromkeys(self.ids, 1), decode)
 
     def mean(self, fn: PerWorker[Tensor | Packed | Payload], decode: Decode | None = None) -> Tensor:
-        """Like `sum`, but weighted and divided by the total weight. Integers give float32."""
+        """Return the weighted mean of the workers' values, communicated as in `sum`. Integers give float32."""
         common = math.gcd(*self._weights.values())  # so that equal weights cost no bits in an integer sum
         if not common:
             raise SkipRound
@@ -107,36 +107,36 @@ class Group:
         return self._collectives().reduce("mean", fn, weights, decode)
 
     def max(self, fn: PerWorker[Tensor | Packed]) -> Tensor:
-        """The largest of the workers' values, entry by entry."""
+        """Return the entrywise maximum of the workers' values."""
         return self._collectives().reduce("max", fn, dict.fromkeys(self.ids, 1), None)
 
     def gather(self, fn: PerWorker[T]) -> list[T]:
-        """Copies of the workers' values, in the order of `ids`."""
+        """All-gather the workers' values, and return copies in the order of `ids`."""
         return self._collectives().gather(fn)
 
     def broadcast(self, value: T) -> T:
-        """Send the workers a value that they will read. It is free if they can work it out themselves."""
+        """Charge the workers for receiving `value`, and return it. Skip this for a value that they can compute."""
         self._collectives().broadcast(wire.nbytes(value))
         return value
 
     def exchange(
         self, fn: PerWorker[T], topology: Callable[[int], Sequence[int]]
     ) -> PerWorker[Mapping[int, T]]:
-        """Send each value to the workers that `topology(worker)` lists. Gives each one's inbox, by sender."""
+        """Send each worker's value to the workers in `topology(worker)`. Return each worker's inbox, by sender."""
         return self._held(self._collectives().exchange(fn, topology), "an inbox")
 
     def run(self, fn: PerWorker[T]) -> PerWorker[T]:
-        """Compute now and hold copies, with no traffic: for rules that need an update more than once."""
+        """Run `fn` on each worker now and keep copies, with no traffic. Use it to read an update more than once."""
         return self._held(self._collectives().run(fn), "a held value")
 
     def local(self, name: str, init: Callable[[], T]) -> Local[T]:
-        """Per-worker state. `local[worker]` is made by `init` on first use, and may be changed in place."""
+        """Return per-worker state. `local[worker]` is made by `init` on first use, and may be changed in place."""
         self._host.expect(None, "group.local")
         self._host.stateful = True
         return Local(self._host, f"{self._scope}/{name}", init)
 
     def rng(self, purpose: str, worker: int | None = None) -> torch.Generator:
-        """A stream for this seed, round, scope, purpose and worker, from its start. No worker: shared."""
+        """Return a new generator keyed by seed, round, scope, purpose and worker. With no worker, all share it."""
         host = self._host
         return torch_rng(host.seed, host.round, self._scope, purpose, worker, device=host.device)
 
@@ -147,13 +147,13 @@ class Group:
         self._host.ledger.log(self._host.worker, name, float(value))
 
     def scope(self, name: str) -> "Group":
-        """The same workers, with state and random streams of their own: for a nested plugin."""
+        """Return a group of the same workers with its own state and random streams, for a nested plugin."""
         scoped = copy.copy(self)
         scoped._scope = f"{self._scope}/{name}"
         return scoped
 
     def unmetered(self) -> "Group":
-        """The same workers, with neither bytes nor time counted: for diagnostics and attackers."""
+        """Return a group of the same workers whose bytes and time are not counted, for diagnostics and attackers."""
         free = copy.copy(self)
         free._metered = False
         return free

@@ -1,4 +1,4 @@
-"""What one process knows about the simulated workers: which are its own, and which is running."""
+"""A process's record of the simulated workers: which it hosts, and which is running."""
 
 import heapq
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Host:
-    """The machinery that all the groups of a simulation share on one process."""
+    """The transport, ledger, state and worker placement that a simulation's groups share on one process."""
 
     def __init__(
         self, transport: Transport, timer: Timer, state: WorkerState, seed: int, device: torch.device
@@ -43,15 +43,15 @@ class Host:
             self.homes = {}
 
     def end_round(self) -> tuple[list[Collective], dict[str, float]]:
-        """The round's collectives and the values logged in it, from all the processes. Every process calls this."""
+        """Return the round's collectives and logged values, merged over the processes. Every process calls this."""
         return merge(self.all_gather_in_round("the round's end", self.ledger.close()))
 
     def state_dict(self) -> dict[str, Any]:
-        """What every process has alike between rounds. The workers' state is in `worker_state`."""
+        """Return the state that is identical on all processes between rounds. It excludes `worker_state`."""
         return {"round": self.round, "stateful": self.stateful, "state": self.server_state}
 
     def load_state_dict(self, state: Mapping[str, Any], homes: dict[int, int]) -> None:
-        """Take back what `state_dict` gave. `homes` has the process of each worker whose state is restored."""
+        """Restore the result of `state_dict`. `homes` maps each worker with restored state to its rank."""
         self.round, self.stateful, self.server_state = state["round"], state["stateful"], state["state"]
         self.homes = homes
 
@@ -63,7 +63,7 @@ class Host:
         self.worker_state = self.worker_state.emptied()
 
     def place(self, costs: Mapping[int, int]) -> list[int]:
-        """Give each worker that has no process the least busy one, and return those that are here."""
+        """Assign each unplaced worker to the least loaded process, and return the workers that this one hosts."""
         loads = [0] * self.transport.size
         for worker, cost in costs.items():
             if worker in self.homes:
@@ -92,7 +92,7 @@ class Host:
         return value
 
     def expect(self, worker: int | None, what: str) -> None:
-        """Raise unless `worker` is the one running, so that what works on one process works on many."""
+        """Raise unless `worker` is the one running, so that code that works on one process also works on many."""
         if worker != self.worker:
             who = "the server" if self.worker is None else f"worker {self.worker}"
             whose = "the server's" if worker is None else f"worker {worker}'s"
@@ -102,7 +102,7 @@ class Host:
             )
 
     def all_gather_in_round(self, step: str, value: T, failure: Diverged | None = None) -> list[T]:
-        """Wait for the other processes and swap a small value. If a worker has diverged, all raise."""
+        """All-gather a small value across the processes. If any worker has diverged, raise `Diverged` on all."""
         with self.timer("wait"):
             met = self.transport.all_gather_objects(
                 f"{step} in round {self.round}", (value, failure.worker if failure else None)

@@ -14,7 +14,7 @@ _BATCH_LABELS = [f"batch.{phase}" for phase in PHASES[:-1]]
 
 @dataclass
 class Account:
-    """One process's part of the round. The processes swap these when it ends."""
+    """One process's collectives and logged values in a round. The processes all-gather these at its end."""
 
     collectives: list[Collective] = field(default_factory=list)
     # worker -> name -> [weighted sum, weight]; the server is the worker None
@@ -64,26 +64,26 @@ class Ledger:
             self.simulating_seconds = before + now() - start
 
     def count_batch(self, worker: int, examples: int) -> None:
-        """The worker has drawn a batch."""
+        """Count a batch of `examples` examples as the worker's."""
         self._work[worker].batches += 1
         self._work[worker].examples += examples
 
     def record(
         self, kind: Kind, label: str, sent: dict[int, Message], decode_seconds: float = 0.0, span: int = 0
     ) -> None:
-        """A collective has ended. `sent` has the messages of this process's workers."""
+        """Record a finished collective. `sent` has the messages of this process's workers."""
         for worker, message in sent.items():
             if worker in self._work:
                 message.work = self._work.pop(worker)
         self._account.collectives.append(Collective(kind, label, sent, decode_seconds, span))
 
     def announce(self, kind: Kind, label: str, workers: Iterable[int], nbytes: int) -> None:
-        """The server has sent each of `workers` a message. One process lists them, and the others none."""
+        """Record a message from the server to each of `workers`. Only one process lists them; the others pass none."""
         messages = {worker: Message(bytes_down=nbytes) for worker in workers}
         self._account.collectives.append(Collective(kind, label, messages))
 
     def interject(self, label: str, worker: int, nbytes: int) -> None:
-        """In the middle of its batch, a worker has joined an all-reduce and read the result.
+        """Record an all-reduce that a worker joins in the middle of a batch, and the download of its result.
 
         The batch's work stays with the worker's next message, whose buckets it may overlap.
         """
@@ -97,13 +97,13 @@ class Ledger:
         sums[1] += weight
 
     def close(self) -> Account:
-        """This process's account, with the work that no message followed."""
+        """Return this process's account, after recording any work that was not followed by a message."""
         self.record("compute", "", {worker: Message() for worker in self._work})
         return self._account
 
 
 def merge(accounts: list[Account]) -> tuple[list[Collective], dict[str, Any]]:
-    """The round's collectives and logged means, the same however the workers were placed."""
+    """Merge the processes' accounts into collectives and logged means. Worker placement does not affect them."""
     collectives = []
     for parts in zip(*(account.collectives for account in accounts), strict=True):
         if messages := dict(sorted(item for part in parts for item in part.messages.items())):

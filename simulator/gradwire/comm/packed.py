@@ -27,18 +27,18 @@ class Alphabet:
         return max((len(self.levels) - 1).bit_length(), 1)
 
     def nbytes(self, count: int) -> int:
-        """The size of so many codes."""
+        """Return the size in bytes of `count` packed codes."""
         return (count * self.bits + 7) // 8
 
     def read(self, data: Tensor, count: int) -> Tensor:
-        """The int64 levels that packed codes stand for."""
+        """Unpack `count` codes and return their levels as int64."""
         codes = unpack(data, self.bits, count)
         if isinstance(self.levels, range):
             return codes.add_(self.levels.start)
         return _table(self.levels, codes.device)[codes]
 
     def summed(self, weight: int) -> "Alphabet":
-        """The alphabet that holds any sum of levels whose weights add up to `weight`."""
+        """Return the alphabet that holds any weighted sum of levels whose weights add up to `weight`."""
         ends = (self.levels[0], self.levels[-1]) if isinstance(self.levels, range) else self.levels
         least, most = weight * min(ends), weight * max(ends)
         if max(most - least, most, -least) >= 2**MAX_BITS:
@@ -51,7 +51,7 @@ class Alphabet:
 
 @dataclass(frozen=True)
 class Packed:
-    """A vector of integers, really packed into the bits that its alphabet needs."""
+    """A vector of integers, stored in as few bits per entry as its alphabet needs."""
 
     data: Tensor
     size: int
@@ -77,18 +77,18 @@ class Packed:
 
     @classmethod
     def of_codes(cls, codes: Tensor, levels: Sequence[int]) -> Self:
-        """The vector whose entry i is `levels[codes[i]]`. The levels may be in any order."""
+        """Pack the vector whose entry i is `levels[codes[i]]`. The levels may be in any order."""
         codes, alphabet = _integers(codes), _alphabet(levels)
         if len(codes) and int(codes.max()) >= len(levels):
             raise ValueError(f"the code {int(codes.max())} is not among {len(levels)} levels")
         return cls(pack(codes, alphabet.bits), len(codes), alphabet)
 
     def unpack(self) -> Tensor:
-        """The integers, as int64."""
+        """Return the integers as int64."""
         return self.alphabet.read(self.data, self.size)
 
     def pieces(self) -> Iterator[tuple[int, Tensor]]:
-        """The same a piece at a time, each with its offset, which is faster for a long vector."""
+        """Yield the integers in pieces, each with its offset. This is faster than `unpack` for a long vector."""
         bits, levels = self.alphabet.bits, self.alphabet.levels
         codes = unpack(self.data, bits, self.size, narrowest(bits))
         step = _CPU_PIECE if codes.is_cpu else max(self.size, 1)

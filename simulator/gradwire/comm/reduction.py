@@ -22,7 +22,7 @@ Operation = Literal["sum", "mean", "max"]
 
 @dataclass(frozen=True)
 class Form:
-    """How a vector is written: as plain entries of `dtype`, or as packed codes of an alphabet."""
+    """A vector's shape and encoding: plain entries of `dtype`, or packed codes of an alphabet."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Form:
 
     @classmethod
     def of(cls, value: Tensor | Packed) -> "Form":
-        """The form that a value has."""
+        """Return the form of `value`."""
         if isinstance(value, Packed):
             return cls(torch.int64, (value.size,), value.alphabet)
         return cls(value.dtype, tuple(value.shape))
@@ -41,19 +41,19 @@ class Form:
         return math.prod(self.shape)
 
     def widened(self) -> "Form":
-        """The form in which terms are added."""
+        """Return the float64 or int64 form in which terms are added."""
         return Form(torch.float64 if self.dtype.is_floating_point else torch.int64, self.shape)
 
     def nbytes(self, count: int) -> int:
-        """The size of the first `count` entries."""
+        """Return the size in bytes of the first `count` entries."""
         return self.alphabet.nbytes(count) if self.alphabet else count * self.dtype.itemsize
 
     def read(self, data: Tensor, count: int) -> Tensor:
-        """Entries from their bytes."""
+        """Decode `count` entries from bytes."""
         return self.alphabet.read(data, count) if self.alphabet else wire.from_bytes(data, self.dtype)
 
     def write(self, entries: Tensor) -> Tensor:
-        """The bytes of entries."""
+        """Encode entries as bytes."""
         if self.alphabet:
             return pack(entries - self.alphabet.levels[0], self.alphabet.bits)
         return wire.as_bytes(entries)
@@ -61,19 +61,19 @@ class Form:
 
 @dataclass(frozen=True)
 class Share:
-    """What one process brings: its terms' form and total weight, and whether it has added them up."""
+    """A summary of one process's terms: their form, their total weight, and whether they are already summed."""
 
     form: Form
     weight: int
     folded: bool
 
     def on_wire(self) -> Form:
-        """The form in which it travels."""
+        """Return the form in which this process sends its terms."""
         return self.form.widened() if self.folded else self.form
 
 
 class Reduction:
-    """Terms stream in through `add`; then the processes swap their `share` and call `finish`.
+    """One process's side of an all-reduce. Call `add` for each term, all-gather `share`, then call `finish`.
 
     With `single`, this process has one term, which then travels in its own type, as on a real cluster.
     """
@@ -88,7 +88,7 @@ class Reduction:
         self.span = 0  # of a packed sum's alphabet
 
     def add(self, value: Tensor | Packed, weight: int = 1) -> None:
-        """Take one term, which need not outlive the call unless it is the single one."""
+        """Add one term. The caller may reuse its memory afterwards, except with `single`."""
         self._expect(Form.of(value), weight)
         if self._single:
             self._term = value.data if isinstance(value, Packed) else wire.as_bytes(value)
@@ -98,7 +98,7 @@ class Reduction:
             self._total = self._fold(self._total, value.detach().reshape(-1), weight)
 
     def total_for(self, size: int, weight: int) -> Tensor:
-        """The float64 total, for the caller to add a weighted float32 term to in place."""
+        """Return the float64 total, to which the caller adds a weighted float32 term in place."""
         self._expect(Form(torch.float32, (size,)), weight)
         if self._total is None:
             self._total = torch.zeros(size, dtype=torch.float64, device=self._device)
@@ -106,11 +106,11 @@ class Reduction:
 
     @property
     def share(self) -> Share | None:
-        """What the other processes need to know, or None if this one has no terms."""
+        """The summary of this process's terms for the other processes, or None if it has no terms."""
         return Share(self._form, self._weight, self._term is None) if self._form else None
 
     def finish(self, transport: Transport, shares: list[Share | None], native: bool = False) -> Tensor:
-        """The result. At least one process must have a term."""
+        """Combine all the processes' terms and return the result. At least one process must have a term."""
         for share in filter(None, shares):
             self._expect(share.form, 0)
         form, weight = self._form, sum(share.weight for share in shares if share)

@@ -1,4 +1,4 @@
-"""Values as they travel: their size, their copies and their bytes.
+"""Measuring, copying and serialising the values that workers send.
 
 A value is a tensor, a `Packed`, a number, or a tuple or list of values. Shapes and types are framing,
 and are not counted in its size.
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def nbytes(value: Any) -> int:
-    """The size of a value on the wire."""
+    """Return a value's size on the wire, in bytes."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided:
             raise TypeError("a sparse tensor cannot be sent: send its indices and its values")
@@ -33,12 +33,12 @@ def nbytes(value: Any) -> int:
 
 
 def copy(value: T) -> T:
-    """A value that shares no memory with the original."""
+    """Return a copy that shares no memory with the original."""
     return _map(value, Tensor, lambda tensor: tensor.detach().clone())
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A tensor's entries as flat uint8."""
+    """Return a tensor's bytes as a flat uint8 tensor."""
     if not tensor.numel():
         return torch.empty(0, dtype=torch.uint8, device=tensor.device)
     flat = tensor.detach().reshape(-1)
@@ -48,7 +48,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """The flat tensor whose bytes these are."""
+    """Reinterpret bytes as a flat tensor of `dtype`."""
     if not len(data):
         return torch.empty(0, dtype=dtype, device=data.device)
     return (data.clone() if data.storage_offset() % dtype.itemsize else data).view(dtype)
@@ -61,7 +61,7 @@ class _Slot:
 
 
 def serialise(value: Any, device: torch.device) -> tuple[Any, Tensor]:
-    """A value's outline, which is small, and the bytes of its tensors."""
+    """Split a value into a small outline of its structure and the concatenated bytes of its tensors."""
     parts = [torch.empty(0, dtype=torch.uint8, device=device)]
 
     def take(tensor: Tensor) -> _Slot:
@@ -72,7 +72,7 @@ def serialise(value: Any, device: torch.device) -> tuple[Any, Tensor]:
 
 
 def deserialise(outline: Any, data: Tensor) -> Any:
-    """The value that `serialise` took apart."""
+    """Rebuild a value from the outline and bytes that `serialise` returned."""
     end = 0
 
     def fill(slot: _Slot) -> Tensor:

@@ -1,4 +1,4 @@
-"""The passes of one stage. All the stages of a line make each call together."""
+"""The backend of one pipeline stage. All the stages of a model replica (a line) make each call together."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from gradwire.workers.lending import is_finite
 
 
 class StageBackend(Backend):
-    """Its dispatcher's model holds the stage's tensors alone. `line` joins the stages, and `transport` the replicas."""
+    """Runs one stage's passes, on that stage's tensors. `line` connects the stages, and `transport` the replicas."""
 
     def __init__(
         self, split: Split, stage: int, microbatches: int, schedule: Schedule, *arguments: Any
@@ -43,25 +43,25 @@ class StageBackend(Backend):
         self._key: tuple[Key, ...] = ()
 
     def test_batch(self, examples: int) -> int:
-        """Whole micro-batches."""
+        """Round the evaluation batch size down to whole micro-batches, but at least one."""
         size = len(self.split.inputs)
         return max(examples // size, 1) * size
 
     def sizes(self, examples: int, training: bool) -> list[int]:
-        """A batch's micro-batches. Those of a test batch are equal, so that there are few sizes to trace."""
+        """Return a batch's micro-batch sizes. Evaluation uses a fixed size, so that there are few sizes to trace."""
         if training:
             return [len(part) for part in np.array_split(range(examples), min(self.microbatches, examples))]
         size = len(self.split.inputs)
         return [min(size, examples - start) for start in range(0, examples, size)]
 
     def piece(self, examples: int, training: bool) -> Piece:
-        """This stage's operators for a micro-batch."""
+        """Return this stage's traced operators for a micro-batch of this size."""
         if (examples, training) not in self._pieces:
             self._pieces[examples, training] = self.split.piece(self.stage, examples, training, self.device)
         return self._pieces[examples, training]
 
     def outputs(self, network: nn.Module, inputs: Tensor) -> Any:
-        """Only their shape, as meta tensors: no process can compute them alone."""
+        """Return meta tensors in the shape of the outputs, since no process can compute the values alone."""
         piece = self.split.piece(self.split.stages - 1, len(self.split.inputs), True, torch.device("meta"))
         return tree_map_only(Tensor, Tensor.detach, tree_unflatten(piece.sent, piece.form))
 
@@ -90,7 +90,7 @@ class StageBackend(Backend):
         self._key = key
 
     def activation_bytes(self, network: nn.Module, inputs: Tensor, batch_size: int) -> int:
-        """Of all the stages together, if they are alike."""
+        """Estimate the activation memory of all the stages together, assuming that they are the same size."""
         stages = self.split.stages
         in_flight = [
             self.microbatches if self.schedule == "gpipe" and stages > 1 else n + 1 for n in range(stages)
@@ -98,7 +98,7 @@ class StageBackend(Backend):
         return self.split.activation_bytes() * sum(min(n, self.microbatches) for n in in_flight) // stages
 
     def _pass(self, holder: nn.Module, batch: Batch, training: bool) -> dict[str, float]:
-        """The library needs micro-batches of one size, so those of another make a pass of their own."""
+        """Run a batch through the pipeline, in one pass per micro-batch size, as PyTorch needs equal sizes."""
         (inputs, targets), start, totals = batch, 0, dict[str, float]()
         for size, alike in groupby(self.sizes(len(inputs), training)):
             piece, count = self.piece(size, training), len(list(alike))
@@ -164,6 +164,6 @@ class StageBackend(Backend):
 
 
 def _dense(value: Tensor) -> Tensor:
-    """The library compares strides even along an axis of length one, which `contiguous` leaves as they are."""
+    """Give a tensor standard strides. PyTorch compares them even on axes of length one, which `contiguous` skips."""
     usual = torch.empty(value.shape, device="meta").stride()
     return value if value.stride() == usual else value.clone(memory_format=torch.contiguous_format)

@@ -20,7 +20,7 @@ def round_seconds(
     schedule: Schedule,
     sizes: Callable[[int], Sequence[int]],
 ) -> float:
-    """The time until the last stage has stepped. The times in the stages' records are overwritten.
+    """Return the time until every stage has stepped. This overwrites the times in the stages' records.
 
     `clock` is the unsplit model's, and `shares` are the stages' parts of its FLOPs. `sizes` gives a batch's
     micro-batches. Each stage has its worker's speed, and links of its worker's bandwidth to its neighbours.
@@ -49,7 +49,7 @@ def round_seconds(
 
 
 def _rates(clock: Clock, work: Work, share: Pair, slowness: float) -> Pair:
-    """A stage's seconds per example."""
+    """Return a stage's forward and backward seconds per example."""
     compute = clock.compute
     if compute.measured:
         return work.seconds[1] / compute.speedup / work.examples, work.seconds[

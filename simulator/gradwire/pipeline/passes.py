@@ -62,7 +62,7 @@ def _on_the_wire(example: Tensor) -> Tensor:
 
 
 class _Fault(BaseException):
-    """Carries a model's own error past the library, which would bury it, and past the check for lost ranks."""
+    """Carries a model's own error past PyTorch's pipelining, which would hide it, and the check for lost ranks."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -88,7 +88,7 @@ class _Call(nn.Module):
 
 
 class _Stage(PipelineStage):
-    """Only values that learn get a gradient back, and each does. Before 2.13, PyTorch wants one for every value."""
+    """A stage that sends gradients back for exactly the values that need one. PyTorch before 2.13 wants all."""
 
     submod: _Call
 
@@ -120,7 +120,7 @@ class _Stage(PipelineStage):
 
 
 class _OlderStage(_Stage):
-    """Before 2.12, PyTorch also asks autograd for the gradient of all that it receives, even of integers."""
+    """The stage for PyTorch before 2.12, which asks autograd for the gradient of every input, even integers."""
 
     def _prepare_forward_infra(self, *arguments: Any, **options: Any) -> Any:
         backward, self.has_backward = self.has_backward, False

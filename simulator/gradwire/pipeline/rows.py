@@ -25,7 +25,7 @@ class StageRound:
 
 
 def merge(stages: Sequence[StageRound]) -> Rows:
-    """An idle stage sends nothing to its replicas. What plugins log is kept apart, as `stage0.name`."""
+    """Merge the stages' rows. Idle stages add no replica traffic. Plugins' columns become `stage0.name` and so on."""
     active = {number: stage.rows for number, stage in enumerate(stages) if not stage.idle}
     trains = {n: {name: values[0] for name, values in rows["train"].items()} for n, rows in active.items()}
     row: dict[str, Any] = {}

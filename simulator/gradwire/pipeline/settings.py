@@ -29,7 +29,7 @@ class Pipeline(Options):
 
     @classmethod
     def build(cls, value: Any) -> Self:
-        """A path alone is a saved plan."""
+        """Build the table. A bare path is taken as a saved plan."""
         if isinstance(value, Path) or (isinstance(value, str) and Path(value).suffix):
             return super().build({"plan": value})
         return super().build(value)
@@ -44,7 +44,7 @@ class Pipeline(Options):
             raise ConfigError(f"is {self.stages}, but the cuts make {len(self.cuts) + 1}.", "stages")
 
     def check_with(self, settings: Settings, model: Model) -> None:
-        """Raise `ConfigError` for what needs the whole model in one place."""
+        """Raise `ConfigError` for settings that a pipeline cannot serve, such as those that need the whole model."""
         if self.microbatches and self.microbatches > settings.batch_size:
             problem = f"is {self.microbatches}, but batch_size is only {settings.batch_size}."
             raise ConfigError(problem, "microbatches")

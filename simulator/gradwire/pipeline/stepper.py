@@ -43,7 +43,7 @@ def stage_dispatcher(
     task: Task,
     settings: Settings,
 ) -> Dispatcher:
-    """The dispatcher of one stage. One that trains nothing gets a placeholder, to keep in step with the others."""
+    """Return one stage's dispatcher. A stage that trains nothing gets a placeholder parameter, to keep in step."""
     if not any(entry["trainable_parameters"] for entry in split.table):
         raise ConfigError("has no trainable parameters.", "model")
     holder = split.holder(stage)
@@ -57,7 +57,7 @@ def stage_dispatcher(
 
 
 class StageStepper(Stepper):
-    """Takes the dispatcher of a stage. `Pipeline.check_with` says what a pipeline cannot be combined with.
+    """The stepper of one pipeline stage. `Pipeline.check_with` says what a pipeline cannot be combined with.
 
     Rank r runs stage r mod S, and S ranks in a row make a line. Worker w is on line w mod the number of lines.
     """
@@ -101,7 +101,7 @@ class StageStepper(Stepper):
             self.backend.line = everyone.divided([rank // self.stages for rank in range(world.size)])
 
     def place(self, workers: Iterable[int]) -> None:
-        """All the stages must agree on a worker's line, whether they keep state or not."""
+        """Put each worker on a fixed line, since all the stages must agree on it whether or not they keep state."""
         self.host.homes |= {worker: worker % self.host.transport.size for worker in workers}
 
     @property
@@ -118,7 +118,7 @@ class StageStepper(Stepper):
         return self.split.profile()
 
     def own_part(self, group: Group) -> Group:
-        """Each stage has random streams of its own."""
+        """Scope the group to this stage, so that each stage has random streams of its own."""
         return group.scope(f"stage{self.stage}") if self.stages > 1 else group
 
     def check_planning(self) -> None:
@@ -139,7 +139,7 @@ class StageStepper(Stepper):
         return rows
 
     def whole_products(self, products: dict[str, object]) -> dict[str, object]:
-        """Those that are a stage's `state_dict` become the unsplit model's."""
+        """Replace each product that is a stage's `state_dict` with the unsplit model's."""
         if self.host.transport.rank:
             return {}
         own = self.dispatcher.model.state_dict().keys()
@@ -149,7 +149,7 @@ class StageStepper(Stepper):
         }
 
     def _stage_round(self, play: Callable[[], tuple[Rows, RoundRecord]]) -> StageRound | Diverged:
-        """One stage's weights may diverge alone, and the others must hear of it."""
+        """Run this stage's round. `Diverged` is returned, not raised, so that the other stages can be told."""
         backend = self.backend
         backend.sent, backend.reported = dict.fromkeys(backend.sent, 0), []
         try:
@@ -167,7 +167,7 @@ class StageStepper(Stepper):
         return StageRound(rows, record, idle, max(reported), sum(forward), sum(backward))
 
     def _merged(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The unsplit model's state, on the first stage, from each stage's `state_dict`."""
+        """Gather the stages' `state_dict`s into the unsplit model's, on the first stage."""
         line, split, whole = self.backend.line, self.split, self.split.skeleton.state_dict()
         nothing, values = torch.empty(0, dtype=torch.uint8), dict[str, Tensor]()
         # A tensor at a time, since they may have to pass through a device that cannot hold them all.

@@ -32,9 +32,9 @@ class Aggregator(Plugin, ABC):
     def aggregate(
         self, group: Group, update: PerWorker[Tensor], layout: Layout, echo: Echo | None = None
     ) -> Tensor:
-        """The estimate, as a new vector. Calls `update`, and `echo` if given, once for each worker.
+        """Return the estimate as a new vector. Call `update`, and `echo` if given, once for each worker.
 
-        What `update` returns is valid until its next call, and is not the aggregator's to change.
+        The vector from `update` is valid until its next call, and the aggregator must not change it.
         """
 
     @property
@@ -43,7 +43,7 @@ class Aggregator(Plugin, ABC):
         return False
 
     def footprint(self) -> Footprint:
-        """The memory that it needs for each worker, without that of an aggregator within it."""
+        """Return the memory that this aggregator needs per worker, excluding any nested aggregator's."""
         return Footprint()
 
     def check_with(self, settings: AnySettings) -> None:
@@ -51,7 +51,7 @@ class Aggregator(Plugin, ABC):
 
     @classmethod
     def build(cls, value: Any) -> Self:
-        """As for any plugin; the key `feedback` wraps the result in the rule that it names."""
+        """Build the aggregator, and wrap it in the feedback rule that the key `feedback` names, if any."""
         if isinstance(value, cls):
             return value
         name, table = split_name(value)

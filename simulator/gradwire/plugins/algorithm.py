@@ -13,7 +13,7 @@ class Algorithm(Plugin, ABC):
     """One round of training: who takes part, what they compute and how the model moves."""
 
     kinds: ClassVar[tuple[str, ...]] = ("algorithm",)
-    sends: ClassVar[Literal["gradients", "steps"]] = "gradients"  # or what local steps did to the weights
+    sends: ClassVar[Literal["gradients", "steps"]] = "gradients"  # "steps": its local steps' weight change
     extra_vectors: ClassVar[int] = 0  # dense vectors that travel each way beside the model and the update
     decentralised: ClassVar[bool] = False  # there is no server, so the workers are never sent its model
 
@@ -25,11 +25,11 @@ class Algorithm(Plugin, ABC):
         """Raise `ConfigError` if this makes no sense with the run's aggregator, cohort or other settings."""
 
     def footprint(self) -> Footprint:
-        """The memory that it needs for each worker."""
+        """Return the memory that the algorithm needs per worker."""
         return Footprint()
 
     def batches_per_round(self, batches: int) -> int:
-        """How many batches a worker trains on in a round, if its examples make `batches` of them.
+        """Return how many batches a worker trains on in a round, if one pass over its data takes `batches`.
 
         By default that is the algorithm's own `local_steps`, if it has one, and otherwise 1.
         """
@@ -37,5 +37,5 @@ class Algorithm(Plugin, ABC):
         return steps if isinstance(steps, int) else 1
 
     def rounds_per_epoch(self, batches: int, settings: AnySettings) -> float:
-        """The rounds that train on as many examples as all the workers hold."""
+        """Return how many rounds it takes to train on as many examples as all the workers hold."""
         return float(batches * settings.workers / (self.batches_per_round(batches) * settings.cohort_size))

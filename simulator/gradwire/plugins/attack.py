@@ -22,19 +22,19 @@ class Attack(Plugin):
     workers: Count = field(default=1, kw_only=True)
 
     def is_faulty(self, worker: int) -> bool:
-        """Whether this worker attacks."""
+        """Return whether this worker attacks."""
         return worker < self.workers
 
     def poison(self, batch: Batch, classes: int | None) -> Batch:
-        """The batch that a faulty worker trains on."""
+        """Return the batch that a faulty worker trains on in place of `batch`."""
         return batch
 
     def corrupt(self, group: Group, update: PerWorker[Tensor]) -> PerWorker[Tensor]:
-        """What each worker, honest or not, hands to the aggregator."""
+        """Return the update that each worker, honest or faulty, passes to the aggregator."""
         return update
 
     def footprint(self) -> Footprint:
-        """The memory that it needs for each worker."""
+        """Return the memory that the attack needs per worker."""
         return Footprint()
 
     def check_with(self, settings: AnySettings) -> None:

@@ -11,7 +11,7 @@ AnySimulation = Any  # gradwire.Simulation
 
 @dataclass(frozen=True)
 class Footprint:
-    """Vectors of the model's size for each worker. It only informs the estimate of whether a run fits."""
+    """Memory per worker, in vectors of the model's size. It is used only to estimate whether a run fits."""
 
     kept: float = 0  # from round to round, in `group.local`
     held: float = 0  # during a round, by the worker's own process: `group.run`

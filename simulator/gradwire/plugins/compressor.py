@@ -31,11 +31,11 @@ class Compressor(Aggregator):
 
     @abstractmethod
     def encode(self, x: Tensor, rng: Generator) -> Payload:
-        """The message for the flat float32 vector `x`, which must be left as it is."""
+        """Return the payload for the flat float32 vector `x`, without changing `x`."""
 
     @abstractmethod
     def decode(self, payload: Payload, size: int, rng: Generator) -> Tensor:
-        """The float32 vector that a message stands for. `rng` starts as `encode`'s did."""
+        """Return the float32 vector that a payload encodes. `rng` starts in the same state as in `encode`."""
 
     def decode_into(self, total: Tensor, payload: Payload, weight: int, rng: Generator) -> None:
         """Add `weight` times the decoded vector to the float64 `total`. Override it to be faster."""
@@ -75,7 +75,7 @@ class Codec(Decoder):
         self._sizes = [size for size in layout.sizes if size] if compressor.per_layer else [layout.size]
 
     def encode(self, worker: int | None, x: Tensor) -> Payload:
-        """The worker's message for `x`."""
+        """Return the worker's payload for `x`."""
         pieces = enumerate(x.split(self._sizes))
         payloads = [self._compressor.encode(piece, self._rng(worker, layer)) for layer, piece in pieces]
         for payload in payloads:
@@ -88,7 +88,7 @@ class Codec(Decoder):
         return tuple(part for payload in payloads for part in payload)
 
     def sender(self, update: PerWorker[Tensor], echo: Echo | None = None) -> PerWorker[Payload]:
-        """Each worker's message for its update, echoed on request."""
+        """Return a function that encodes a worker's update, and passes the decoded vector to `echo` if given."""
 
         def send(worker: int) -> Payload:
             payload = self.encode(worker, update(worker))
@@ -99,7 +99,7 @@ class Codec(Decoder):
         return send
 
     def __call__(self, worker: int | None, payload: Payload) -> Tensor:
-        """The vector that the worker's message stands for."""
+        """Decode the worker's payload into a vector."""
         pieces = []
         for size, (part, rng) in zip(self._sizes, self._layers(worker, payload), strict=True):
             piece = self._compressor.decode(part, size, rng)
@@ -112,7 +112,7 @@ class Codec(Decoder):
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def add_into(self, total: Tensor, worker: int, payload: Payload, weight: int) -> None:
-        """`total += weight * self(worker, payload)`, without the vector in between."""
+        """Do `total += weight * self(worker, payload)`, without building the decoded vector."""
         for piece, (part, rng) in zip(total.split(self._sizes), self._layers(worker, payload), strict=True):
             self._compressor.decode_into(piece, part, weight, rng)
 

@@ -17,7 +17,7 @@ from gradwire.timing.flops import profile_model
 
 @dataclass(frozen=True, kw_only=True)
 class Evolution(Hook, ABC):
-    """Each generation lasts the run's `rounds` or `epochs`. Every process makes these calls."""
+    """Trains in generations, each as long as the run's `rounds` or `epochs`. Every process makes these calls."""
 
     kinds: ClassVar[tuple[str, ...]] = ("evolution",)
 
@@ -31,7 +31,7 @@ class Evolution(Hook, ABC):
         self.check_model(sim)
 
     def before_round(self, sim: AnySimulation) -> None:
-        """Open each generation but the first. Of all that the server and the workers hold, only the model stays."""
+        """Evolve the model before each generation but the first, and drop the plugins' server and worker state."""
         if sim.round and sim.round % sim.horizon == 0:
             sim.host.forget_plugin_state()
             self.evolve(sim)
@@ -46,22 +46,22 @@ class Evolution(Hook, ABC):
 
     @abstractmethod
     def end(self, sim: AnySimulation) -> Rows:
-        """The rows to log after a generation's last round."""
+        """Return the rows to log after a generation's last round."""
 
     @staticmethod
     def rng(sim: AnySimulation, *key: Key) -> Generator:
-        """A stream on the CPU for the run's seed and this key. Unlike `sim.rng`, it is the same in every round."""
+        """Return a CPU generator for the run's seed and this key. Unlike `sim.rng`, it does not depend on the round."""
         return torch_rng(sim.settings.seed, "evolution", *key)
 
     @staticmethod
     def inputs(sim: AnySimulation) -> Tensor:
-        """A small batch that the model takes."""
+        """Return a small batch of inputs for the model."""
         inputs: Tensor = sim.dispatcher.sample_inputs().to(sim.dispatcher.device)
         return inputs
 
     @classmethod
     def measure(cls, sim: AnySimulation, model: nn.Module) -> dict[str, float]:
-        """Any model's loss and metrics on the run's data, its `parameters`, and the `flops` of one example."""
+        """Return a model's held-out loss and metrics, its number of `parameters`, and its `flops` per example."""
         data, row = sim.dispatcher.data, dict[str, float]()
         for prefix, examples in data.held_out().items():
             row |= {prefix + name: value for name, value in sim.dispatcher.evaluate(examples, model).items()}

@@ -10,7 +10,7 @@ from gradwire.storage.table import Rows
 
 @dataclass(frozen=True)
 class Hook(Plugin):
-    """Every process makes these calls, and must do the same in them.
+    """Callbacks around a run's rounds and evaluations. Every process calls them, and must do the same in them.
 
     A hook keeps what it must remember in `sim.state_of(self)`, which is checkpointed.
     """
@@ -39,5 +39,5 @@ class Hook(Plugin):
         """Called with each evaluation's rows before they are logged. It may add columns and tables to them."""
 
     def products(self, sim: AnySimulation) -> dict[str, object]:
-        """What to save beside the finished model with `torch.save`, by file name."""
+        """Return the objects to save beside the finished model with `torch.save`, by file name."""
         return {}

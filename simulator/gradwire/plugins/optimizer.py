@@ -27,7 +27,7 @@ class Optimizer(Plugin, ABC):
         """Change `weights` in place, and leave `gradient` as it is. `state` starts empty and is kept."""
 
     def default_lr(self) -> float | None:
-        """The learning rate for when none is given. None leaves it to the algorithm."""
+        """Return the learning rate to use if none is given, or None to let the algorithm choose."""
         return None
 
     @classmethod

@@ -21,22 +21,22 @@ class Schedule(Plugin, ABC):
 
     @abstractmethod
     def factor(self, step: int, length: int) -> float:
-        """The factor for `step`, counted from 0, of the `length` rounds that follow the warm-up."""
+        """Return the factor for `step`, counted from 0, of the `length` rounds that follow the warm-up."""
 
     def __call__(self, sim: AnyRound) -> float:
-        """The factor for the current round. Each generation starts anew."""
+        """Return the factor for the current round. The schedule restarts in each generation."""
         return self.in_round(
             (sim.round - 1) % sim.horizon + 1 if sim.settings.evolution else sim.round, sim.horizon
         )
 
     @property
     def stated_length(self) -> int | None:
-        """`length`, unless a subclass has a field of that name, which means something else."""
+        """The `length` option, or None if a subclass has redefined that field to mean something else."""
         inherited = self.__dataclass_fields__["length"] is Schedule.__dataclass_fields__["length"]
         return self.length if inherited else None
 
     def in_round(self, round: int, horizon: int) -> float:
-        """The factor for a round, from 1, in a run of `horizon` rounds. Past its length it stays at the last."""
+        """Return the factor for a round, from 1, in a run of `horizon` rounds. Past the end, the last one holds."""
         if round <= self.warmup:
             return round / self.warmup
         length = max((self.stated_length or horizon) - self.warmup, 1)

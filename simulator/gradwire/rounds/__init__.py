@@ -1,1 +1,1 @@
-"""The server's side of training: settings, rounds, evaluations and checkpoints."""
+"""The server's side of training: rounds, participation, evaluations and checkpoints."""

@@ -12,7 +12,7 @@ from gradwire.timing.network import Topology
 
 @dataclass
 class RoundNotes:
-    """What the server notes as a round goes on."""
+    """The participants, timings and other facts that the server records during a round."""
 
     invited: set[int] = field(default_factory=set)
     cohort: set[int] = field(default_factory=set)  # those that reported
@@ -26,7 +26,7 @@ class RoundNotes:
 def round_rows(
     round: record.RoundRecord, notes: RoundNotes, logged: dict[str, float], topology: Topology
 ) -> Rows:
-    """The rows of the tables `train`, `collectives` and `messages`. The caller fills in the round's times."""
+    """Return the rows of the tables `train`, `collectives` and `messages`. The caller fills in the round's times."""
     collectives = round.collectives
     handed = record.handed([collective.kind for collective in collectives], round.in_step, topology)
     messages = [(m, hand) for c, hand in zip(collectives, handed, strict=True) for m in c.messages.values()]

@@ -37,9 +37,9 @@ class Aggregation:
         echo: Echo | None = None,
         cohort: int | None = None,
     ) -> Tensor:
-        """One round. Given a mapping, only its workers take part; `weights` covers the whole population.
+        """Run one round and return the aggregate. If `updates` is a mapping, only its workers take part.
 
-        `cohort` is how many the sampling asked for, if that is not how many came.
+        `weights` covers the whole population. `cohort` is the expected number of workers, if fewer or more came.
         """
         given = dict(updates) if isinstance(updates, Mapping) else dict(enumerate(updates))
         layout = layout or Layout.flat(len(next(iter(given.values()))))
@@ -51,7 +51,7 @@ class Aggregation:
     def begin_round(
         self, workers: Iterable[int], *, weights: Sequence[int] | None = None, cohort: int | None = None
     ) -> Group:
-        """The next round's group, for a caller that runs the plugin or the collectives itself."""
+        """Start a round and return its group, for a caller that runs the plugin or the collectives itself."""
         self.host.begin_round()
         present = {worker: weights[worker] if weights else 1 for worker in workers}
         group = Group(
@@ -69,5 +69,5 @@ class Aggregation:
 
     @property
     def bytes_up(self) -> int:
-        """What all the workers sent in the last round."""
+        """The bytes that all the workers sent in the last round."""
         return sum(message.bytes_up for each in self.collectives for message in each.messages.values())

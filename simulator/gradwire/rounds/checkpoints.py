@@ -1,4 +1,4 @@
-"""Checkpoints: a folder each, checksummed, renamed into place, and two generations deep.
+"""Checkpoints. Each is a checksummed folder that is renamed into place, and the newest two are kept.
 
 `server.pt` holds what every process has alike. Each process adds its workers' state as `workers-R.bin`,
 with an index in `workers-R.json`. A pipeline has such files for each stage, as `stage-0.server.pt` and so on.
@@ -28,7 +28,7 @@ class _Damaged(StorageError):
 
 
 class Checkpoints:
-    """Every process makes the same calls, and all must see the same folder."""
+    """Saves and loads a run's checkpoints. Every process must make the same calls and see the same folder."""
 
     def __init__(self, folder: Path, server: Server) -> None:
         self._folder, self._server, self._host, self._stage = (
@@ -42,7 +42,7 @@ class Checkpoints:
         self._prefix = "" if self._stage is None else f"stage-{self._stage}."
 
     def save(self, notes: dict[str, Any]) -> None:
-        """Store the simulation as it is between rounds, with rank 0's `notes`, which JSON must be able to hold."""
+        """Save the simulation between rounds, with rank 0's `notes`, which must be serialisable as JSON."""
         partial, first = self._folder / ".partial", self._transport.rank == 0
         try:
             self._transport.run_everywhere(
@@ -60,11 +60,11 @@ class Checkpoints:
             )
         except StorageError:
             if first:
-                shutil.rmtree(partial, ignore_errors=True)  # a full disk gets its room back
+                shutil.rmtree(partial, ignore_errors=True)  # frees the space if the disk is full
             raise
 
     def load(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """Restore the newest sound checkpoint, and give its notes. None if there is no checkpoint."""
+        """Restore the newest undamaged checkpoint and return its notes, or None if there is no checkpoint."""
         faults: list[str] = []
         found = self._transport.all_gather_objects("finding the checkpoints", generations(self._folder))[0]
         for folder in found:
@@ -116,7 +116,7 @@ class Checkpoints:
             self._remove(old)
 
     def _remove(self, folder: Path) -> None:
-        """Renamed first, so that a kill leaves no half of a checkpoint."""
+        """Delete a checkpoint. It is renamed first, so that a kill cannot leave half of one."""
         shutil.rmtree(self._folder / ".old", ignore_errors=True)
         with files.writing(folder):
             shutil.rmtree(folder.rename(self._folder / ".old"), ignore_errors=True)
@@ -146,7 +146,7 @@ class Checkpoints:
     def _own_state(
         self, folder: Path, sums: dict[str, int], homes: dict[int, int]
     ) -> Iterator[tuple[Key, bytes]]:
-        """The state of the workers that fall to this process. `homes` is filled in for all of them."""
+        """Yield the saved state of the workers assigned to this process, and fill in `homes` for all workers."""
         for name in sorted(name for name in sums if name.startswith(f"{self._prefix}workers-")):
             path = (folder / Path(name).name).with_suffix(".bin")
             with path.open("rb") as file:
@@ -164,7 +164,7 @@ class Checkpoints:
 
 
 def generations(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, newest first."""
+    """Return the checkpoints in a folder, newest first."""
     found = [path for path in folder.glob("round-*") if re.fullmatch(r"round-\d+", path.name)]
     return sorted(found, key=lambda path: -int(path.name[6:]))
 

@@ -1,4 +1,4 @@
-"""Testing the model during a run: as a whole, and on each worker's own kind of data."""
+"""Evaluating the model during a run, on all the held-out data and on each worker's share of it."""
 
 from functools import cached_property
 
@@ -19,7 +19,7 @@ Scores = dict[int, dict[str, float]]  # worker -> its loss and metrics, and its 
 
 
 class Evaluator:
-    """With personal tensors there is no one model, so each example is scored by the model of its worker."""
+    """Evaluates on the held-out data. With personal tensors, each example is scored by its own worker's model."""
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._dispatcher, self._host = stepper, stepper.dispatcher, stepper.host
@@ -29,7 +29,7 @@ class Evaluator:
             raise ConfigError("is limited to workers that hold 100 million examples in all.", "eval_clients")
 
     def rows(self) -> Rows:
-        """The rows of the tables `eval` and `clients`."""
+        """Evaluate the model and return the rows of the tables `eval` and `clients`."""
         rows: Rows = {}
         row: dict[str, float] = {"round": self._host.round}
         for prefix, examples in self._data.held_out().items():
@@ -49,7 +49,7 @@ class Evaluator:
         return {"eval": {name: [value] for name, value in row.items()}, **rows}
 
     def personal_state(self) -> dict[int, dict[str, Tensor]]:
-        """The tensors of each worker that has trained its own."""
+        """Return the personal tensors of each worker that has changed them from their initial values."""
         module = self._dispatcher.model
         names = personal_names(module, self._settings.personal)
 
@@ -94,7 +94,7 @@ class Evaluator:
 
     @cached_property
     def _owners(self) -> dict[str, Array]:
-        """Whose each test and validation example is: as the data says, or else dealt out by label."""
+        """The worker that owns each held-out example. It comes from the data's clients, or else from `_deal`."""
         data, shards = self._data, self._shards
         indices = np.concatenate([shards[worker] for worker in range(len(shards))])
         holders = np.repeat(np.arange(len(shards)), [shards.size(worker) for worker in range(len(shards))])
@@ -110,7 +110,7 @@ class Evaluator:
         return owners
 
     def _deal(self, examples: Examples, indices: Array, holders: Array) -> Array:
-        """Give each worker the share of each class that it has of that class's training examples."""
+        """Assign examples to workers, so that a worker's share of each class matches its share in training."""
         classed = self._data.classes is not None and examples.labels.ndim == 1
         labels = examples.labels if classed else np.zeros(len(examples), int)
         trained = self._data.train.labels[indices] if classed else np.zeros(len(indices), int)

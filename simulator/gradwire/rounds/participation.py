@@ -1,4 +1,4 @@
-"""Who is invited to a round, and who reports in time. Measured time decides none of it."""
+"""Which workers are invited to a round, and which report in time. Neither depends on measured time."""
 
 from collections.abc import Callable
 from typing import NamedTuple

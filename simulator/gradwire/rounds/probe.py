@@ -1,4 +1,4 @@
-"""A worker's traffic in a round, known before any training: for plans and estimates, never for the log."""
+"""Predicting a worker's traffic per round before training. It serves plans and estimates, never the log."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,16 +17,16 @@ _TRIAL_WORKERS = 8
 
 
 class Traffic(NamedTuple):
-    """What one worker is handed, and what it sends."""
+    """The bytes that one worker receives and sends in a round."""
 
     bytes_down: int
     bytes_up: int
 
 
 def probe(settings: Settings, layout: Layout, buffer_bytes: int, in_step: bool = False) -> Traffic:
-    """Aggregate a Gaussian vector once. Where a payload's size depends on the values, this is an estimate.
+    """Measure the traffic by aggregating a Gaussian vector. It is an estimate if payload sizes depend on values.
 
-    Workers that are `in_step` are handed the aggregator's results, and others a server's model.
+    Workers that are `in_step` receive the aggregator's results. Others receive the server's model.
     """
     layout, trial = replace(layout, device="cpu"), Aggregation(settings.seed)
     vector = torch.randn(layout.size, generator=torch_rng("probe")) / layout.size**0.5

@@ -1,4 +1,4 @@
-"""What an algorithm sees of a simulation."""
+"""The interface through which an algorithm runs a round of the simulation."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ from gradwire.workers.stepper import Correction, LocalSteps, Turns
 
 
 class Round:
-    """The argument of `Algorithm.round`: it gives workers, their training, and the aggregator's mean.
+    """The argument of `Algorithm.round`. It samples workers, trains them and aggregates their updates.
 
     Every process must make the same calls.
     """
@@ -34,12 +34,12 @@ class Round:
 
     @property
     def rounds(self) -> int:
-        """The run's length."""
+        """The number of rounds in the run."""
         return self._server.rounds
 
     @property
     def horizon(self) -> int:
-        """The length of a generation, and of a schedule that states none."""
+        """The rounds in a generation, or in the run without evolution. It is also a schedule's default length."""
         return self._server.horizon
 
     @property
@@ -59,7 +59,7 @@ class Round:
         return self.model.weights if received is None else received
 
     def rng(self, purpose: str) -> torch.Generator:
-        """The server's random stream for this round and purpose, from its start."""
+        """Return a new generator for the server, keyed by this round and `purpose`."""
         return self._server.group.rng(purpose)
 
     def log(self, name: str, value: float | Tensor) -> None:
@@ -67,21 +67,21 @@ class Round:
         self._server.group.log(name, value)
 
     def sample(self, weighted: bool = False) -> Group:
-        """This round's workers, weighted equally or by their examples. If none reports, the round is skipped."""
+        """Sample this round's workers, weighted equally or by their examples. If none reports, skip the round."""
         with self._server.host.ledger.simulating():
             invited, reported, seconds = turnout(self.settings, self.round, self.planned_seconds)
         self._server.invite(invited)
         return self.group(reported, weighted, seconds)
 
     def group(self, workers: Iterable[int], weighted: bool = False, seconds: float | None = None) -> Group:
-        """Workers of the algorithm's own choice. `seconds` is how long it planned to wait for them, if it did."""
+        """Return a group of workers that the algorithm chose. `seconds` is its planned wait for them, if any."""
         ids, server, settings = sorted(set(workers)), self._server, self.settings
         server.stepper.place(ids)
         server.invite(ids)
         server.notes.cohort.update(ids)
         server.notes.decided_seconds = seconds
         server.in_step = server.in_step and len(ids) == settings.workers and seconds is None
-        if not ids and not settings.private:  # noise must be added even to nothing
+        if not ids and not settings.private:  # a private run adds noise even with no workers
             raise SkipRound
         with server.host.ledger.simulating():
             batches = server.stepper.batches
@@ -95,7 +95,7 @@ class Round:
             )
 
     def planned_seconds(self, worker: int) -> float:
-        """How long a worker that starts now takes to download, train and upload. It depends on no measurement."""
+        """Return the modelled time for a worker to download, train and upload from now. It uses no measurement."""
         server = self._server
         server.stepper.check_planning()
         return server.clock.planned_seconds(
@@ -103,13 +103,13 @@ class Round:
         )
 
     def local_steps(self, worker: int) -> int:
-        """The batches that a worker trains on in a round: what the algorithm's `batches_per_round` says."""
+        """Return the number of batches that a worker trains on in a round, from `Algorithm.batches_per_round`."""
         return self._server.stepper.batches.in_stretch(worker)
 
     def gradients(
         self, group: Group, at: PerWorker[Tensor] | None = None, *, same_batch: bool = False
     ) -> PerWorker[Tensor]:
-        """Each worker's gradient on its next batch: at the model's weights, or at its own.
+        """Return each worker's gradient on its next batch, at the weights `at` or else the model's.
 
         With `same_batch` it is on the batch of the round's last call, with the same augmentation and dropout.
         """
@@ -126,7 +126,7 @@ class Round:
         at: PerWorker[Tensor] | None = None,
         same_batch: bool = False,
     ) -> PerWorker[Tensor]:
-        """Each worker's starting weights, minus its weights after `local_steps(worker)` steps.
+        """Return each worker's starting weights minus its weights after `local_steps(worker)` steps.
 
         The optimizer is plain SGD unless given, and starts afresh unless `state` keeps its state.
         With `same_batch`, the steps start on the batch that the round's last call started on.
@@ -140,7 +140,7 @@ class Round:
         return server.stepper.local_updates(turns, LocalSteps(lr, optimizer, state, correction, charged))
 
     def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
-        """The run's aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
+        """Return the aggregator's estimate of the mean update, after any attack, diagnostics and downlink."""
         return self._server.aggregate(group, update)
 
     def _turns(

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Server:
-    """Every process holds one, and repeats its work."""
+    """The simulated server. Every process holds a copy, and all the copies do the same work."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.host, self.settings = stepper, stepper.host, stepper.settings
@@ -49,7 +49,7 @@ class Server:
             self.rounds_in(settings.epochs) if settings.epochs else DEFAULT_ROUNDS
         )
         self.rounds = self.horizon  # a hook may make the run several horizons long
-        self._look_at_model()
+        self._inspect_model()
         self.profile = stepper.profile()
         for key, part in parts(settings):
             spans = {"a generation" if settings.evolution else "the run": self.horizon}
@@ -76,22 +76,22 @@ class Server:
         return probe(self.settings, self.model.layout, wire.nbytes(self.model.buffers.read()))
 
     def rounds_in(self, epochs: float) -> int:
-        """The rounds that so many epochs take."""
+        """Return the number of rounds in `epochs` epochs."""
         return max(math.ceil(round(epochs * self.rounds_per_epoch, 6)), 1)
 
     def trainable_changed(self) -> None:
-        """Between rounds, lay the model out anew after some of it has been frozen or unfrozen."""
+        """Flatten the model again between rounds, after some of it has been frozen or unfrozen."""
         self.stepper.dispatcher.flatten()
         self.stepper.trainable_changed()
-        self._look_at_model()
+        self._inspect_model()
 
     def state_dict(self) -> dict[str, Any]:
-        """What every process has alike between rounds."""
+        """Return the state that is identical on all processes between rounds."""
         own = {"model": self.model.state_dict(), "in_step": self.in_step, "stopped": self.stopped}
         return own | self.host.state_dict() | self.stepper.batches.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], homes: dict[int, int]) -> None:
-        """Take back what `state_dict` gave. `homes` has the process of each worker whose state is restored."""
+        """Restore the result of `state_dict`. `homes` maps each worker with restored state to its rank."""
         self.stepper.dispatcher.load_state_dict(state["model"])
         self.in_step, self.stopped = state["in_step"], state.get("stopped", False)
         self.host.load_state_dict(state, homes)
@@ -139,7 +139,7 @@ class Server:
                 self.announce("model", "", new, model.weights.nbytes)
 
     def aggregate(self, group: Group, update: PerWorker[Tensor]) -> Tensor:
-        """The aggregator's estimate of the mean update, with any attack, diagnostics and downlink."""
+        """Return the aggregator's estimate of the mean update, after any attack, diagnostics and downlink."""
         group, layout = self.stepper.own_part(group), self.model.layout
         settings, aggregator, downlink = self.settings, self.settings.aggregator, self.settings.downlink
 
@@ -164,7 +164,7 @@ class Server:
         """Count a message as sent to each of these workers, once for all the processes."""
         self.host.ledger.announce(kind, label, () if self.host.transport.rank else workers, nbytes)
 
-    def _look_at_model(self) -> None:
+    def _inspect_model(self) -> None:
         if self.settings.private and self.model.buffers:
             raise ConfigError(
                 "has BatchNorm statistics or other buffers, which are averaged without noise and would void the "

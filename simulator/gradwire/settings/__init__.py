@@ -1,1 +1,1 @@
-"""The settings of a simulation, and those of its tables that are no plugins."""
+"""The settings of a simulation, including its tables that are not plugins."""

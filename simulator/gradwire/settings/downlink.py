@@ -18,8 +18,8 @@ from gradwire.plugins.compressor import Codec, Compressor
 class Downlink(Options):
     """The `[downlink]` table.
 
-    Of the `update`: the server and the workers all apply the compressed aggregate, and stay in step.
-    Of the `model`: workers start from a compressed copy of the weights, and the server keeps the exact ones.
+    With `of = "update"`, the server and the workers all apply the compressed aggregate, and stay in step. With `of =
+    "model"`, workers start from a compressed copy of the weights, and the server keeps the exact ones.
     """
 
     compressor: Compressor
@@ -37,7 +37,7 @@ class Downlink(Options):
             )
 
     def compress(self, group: Group, vector: Tensor, layout: Layout) -> tuple[Tensor, int]:
-        """What the workers get in place of `vector`, and the bytes of the message."""
+        """Return the vector that the workers decode in place of `vector`, and the payload's size in bytes."""
         if "residual" in group.state:
             vector = vector + group.state["residual"]
         codec = Codec(self.compressor, group, layout)

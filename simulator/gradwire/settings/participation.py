@@ -15,14 +15,14 @@ from gradwire.plugins.common import AnySettings
 
 @dataclass(frozen=True)
 class Participation(Options):
-    """What keeps an invited worker's report out of its round."""
+    """The settings that decide which invited workers report in a round."""
 
     dropout: BelowOne = 0.0  # the chance that an invited worker never reports
     over_selection: Annotated[float, Ge(1)] = 1.0  # invite this many times the cohort, and take the fastest
     deadline: Seconds | None = None  # later reports are left out
 
     def invitations(self, cohort: int) -> int:
-        """How many workers are invited to fill a cohort."""
+        """Return how many workers to invite to fill a cohort."""
         return math.ceil(fractions.Fraction(str(self.over_selection)) * cohort)
 
     def check_with(self, settings: AnySettings) -> None:

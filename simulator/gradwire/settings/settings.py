@@ -76,7 +76,7 @@ class Settings(Options):
         return any(rule.private for _, rule in _nested("aggregator", self.aggregator))
 
     def footprint(self) -> Footprint:
-        """The memory that the algorithm, the aggregators and any attack need for each worker."""
+        """Return the memory that the algorithm, the aggregators and any attack need per worker."""
         needs = [self.algorithm.footprint(), *(rule.footprint() for _, rule in _nested("", self.aggregator))]
         needs += [self.attack.footprint() if self.attack else Footprint(), Footprint(held=self.diagnostics)]
         return Footprint(*(sum(column) for column in zip(*map(dataclasses.astuple, needs), strict=True)))
@@ -109,5 +109,5 @@ class Settings(Options):
 
 
 def _nested(key: str, aggregator: Aggregator) -> Iterator[tuple[str, Aggregator]]:
-    """An aggregator and those within it, with their keys."""
+    """Return an aggregator and those nested in it, with their keys."""
     return ((own, part) for own, part in parts(aggregator, key) if isinstance(part, Aggregator))

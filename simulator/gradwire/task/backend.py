@@ -1,4 +1,4 @@
-"""How a dispatcher's model is taken through its passes. Plain PyTorch is here, and the others subclass it."""
+"""Backends run a dispatcher's forward and backward passes. The others subclass this plain PyTorch one."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -48,11 +48,11 @@ class Backend:
 
     @property
     def device_type(self) -> str:
-        """What kind of device computes the passes."""
+        """The kind of device that computes the passes."""
         return self.device.type
 
     def check_layers(self, model: nn.Module) -> None:
-        """Raise `ConfigError` for a layer that would not do here what its author expects."""
+        """Raise `ConfigError` for a layer that would not behave on this backend as its author expects."""
         for name, layer in model.named_modules(prefix="model"):
             if isinstance(layer, nn.SyncBatchNorm) and layer.training:
                 raise ConfigError(
@@ -62,7 +62,7 @@ class Backend:
                 )
 
     def first_outputs(self, network: nn.Module, inputs: Tensor) -> Any:
-        """The outputs of a new model. Images get channels_last from now on, unless it cannot take that."""
+        """Return a new model's outputs. If it fails on channels_last images, use contiguous ones from now on."""
         try:
             return self.outputs(network, inputs)
         except RuntimeError:  # as `x.view` raises
@@ -70,7 +70,7 @@ class Backend:
             return self.outputs(network, inputs)
 
     def outputs(self, network: nn.Module, inputs: Tensor) -> Any:
-        """The outputs of an untimed forward pass in plain PyTorch."""
+        """Return the outputs of an untimed forward pass in plain PyTorch."""
         inputs = inputs.to(self.device)
         if inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=self._memory_format)
@@ -83,11 +83,11 @@ class Backend:
         return self.report(self.outputs(network, batch[0]), batch[1].to(self.device))
 
     def report(self, outputs: Any, targets: Tensor) -> Report:
-        """The loss and the metrics of some outputs."""
+        """Return the loss and the metrics of `outputs`."""
         return self.task.report(self.task.loss(outputs.detach(), targets), outputs, targets)
 
     def forward(self, network: nn.Module, batch: Batch) -> tuple[Tensor, Report]:
-        """The timed forward pass of training. Gives the loss to differentiate, and the report."""
+        """Run and time a training forward pass. Return the loss to differentiate, and the report."""
         targets = batch[1].to(self.device)
         try:
             loss, outputs = self._loss_and_outputs(network, batch[0], targets)
@@ -127,15 +127,15 @@ class Backend:
         return report
 
     def rekey(self, *key: Key) -> None:
-        """Key the random numbers that the model draws from torch."""
+        """Seed the random numbers that the model draws from torch."""
         rekey_torch(*key, device=self.device)
 
     def test_batch(self, examples: int) -> int:
-        """How many examples to evaluate at once, where so many fit."""
+        """Return the evaluation batch size, given that `examples` examples fit in memory."""
         return examples
 
     def activation_bytes(self, network: nn.Module, inputs: Tensor, batch_size: int) -> int:
-        """About how much memory a batch's forward pass keeps for its backward pass. `inputs` is a sample."""
+        """Estimate the bytes that a batch's forward pass saves for its backward pass. `inputs` is a sample."""
         saved: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ class Backend:
         return sum(saved.values()) * batch_size // len(inputs)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The context of a forward pass in the run's precision."""
+        """Return the context that runs a forward pass in the run's precision."""
         return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
 
     def _loss_and_outputs(self, network: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
@@ -163,5 +163,5 @@ class Backend:
 
 
 def is_lone_example(error: BaseException) -> bool:
-    """Whether BatchNorm has refused to train on one value a channel."""
+    """Return whether the error is BatchNorm's refusal to train on one value per channel."""
     return raised_in(error, "_verify_batch_size")

@@ -31,7 +31,7 @@ from gradwire.timer import Timer
 
 Precision = Literal["float32", "bfloat16"]
 
-_TEST_BATCH_EXAMPLES, _TEST_BATCH_BYTES = 100, 2**28  # the most in one, and about its largest tensor
+_TEST_BATCH_EXAMPLES, _TEST_BATCH_BYTES = 100, 2**28  # limits on a test batch and its largest tensor
 
 
 class Dispatcher:
@@ -96,7 +96,7 @@ class Dispatcher:
         self.test_dataloader()
 
     def flatten(self) -> None:
-        """Lay out the parameters that require gradients. Call it again after freezing or unfreezing any."""
+        """Flatten the parameters that require gradients into one vector. Call it again after (un)freezing any."""
         self.backend.check_layers(self.model)
         self.flat = FlatModel(self.model, self.device, personal_names(self.model, self._personal))
         self.parameters = self.flat.parameters
@@ -108,13 +108,13 @@ class Dispatcher:
 
     @property
     def test_batch(self) -> int:
-        """The examples that are evaluated at once. It follows from shapes alone, never from the processes."""
+        """The evaluation batch size. It depends only on the data's shapes, never on the number of processes."""
         scores = math.prod(self.data.test.labels.shape[1:]) * (self.data.classes or 1)
         entries = max(16 * math.prod(self.data.input_shape), scores)
         return self.backend.test_batch(min(max(_TEST_BATCH_BYTES // (4 * entries), 1), _TEST_BATCH_EXAMPLES))
 
     def train_dataloader(self, batch_size: int = 128) -> Loader:
-        """This rank's share of the training set. Each pass over it is a new epoch, in a new order."""
+        """Return a loader of this rank's share of the training set. Each pass is a new epoch, in a new order."""
         loader = Loader(
             self.task, self.data.train, batch_size, self.transport, self.timer, self.seed, self._epoch
         )
@@ -122,13 +122,13 @@ class Dispatcher:
         return loader
 
     def test_dataloader(self, batch_size: int = 128) -> Loader:
-        """This rank's share of the test set."""
+        """Return a loader of this rank's share of the test set."""
         loader = Loader(self.task, self.data.test, batch_size, self.transport, self.timer)
         self.len_test_loader = len(loader)
         return loader
 
     def batch_loss(self, batch: Batch) -> tuple[float, Report]:
-        """The training loss and metrics of a batch. The model is left as it was."""
+        """Return the training loss and metrics of a batch, leaving the model unchanged."""
         buffers = [(part, part.read()) for part in (self.flat.buffers, self.flat.personal_buffers)]
         try:
             with torch.no_grad():
@@ -139,7 +139,7 @@ class Dispatcher:
         return report[self.task.loss_name], report
 
     def batch_loss_with_gradients(self, batch: Batch) -> tuple[float, list[Tensor], Report]:
-        """The loss, a gradient for each of `parameters`, and the metrics.
+        """Return the loss, a gradient for each of `parameters`, and the metrics.
 
         The gradients are views into one flat vector, valid until the next call. They are also the
         parameters' `.grad`, so a torch optimizer can step.
@@ -152,22 +152,22 @@ class Dispatcher:
         return self.backend.sgd_step(self.network, self.flat, batch, lr)
 
     def predict(self, inputs: Tensor) -> Any:
-        """The outputs in evaluation mode."""
+        """Return the model's outputs in evaluation mode."""
         with evaluating(self.model):
             return self.backend.outputs(self.network, inputs)
 
     def evaluate_predictions(self, logits: Tensor, labels: Tensor) -> Report:
-        """The loss and the metrics of some outputs."""
+        """Return the loss and the metrics of `logits`."""
         return self.backend.report(logits, labels)
 
     def test(self) -> Report:
-        """The loss and metrics over the whole test set. Every rank must call it, and gets the same."""
+        """Return the loss and metrics over the whole test set. Every rank must call it, and gets the same result."""
         return self.evaluate(self.data.test)
 
     def evaluate(self, examples: Examples, model: nn.Module | None = None) -> Report:
-        """The loss and metrics over some examples, each counted once, shared out over the ranks.
+        """Return the loss and metrics over `examples`. The ranks share the work, and each example counts once.
 
-        They are those of this dispatcher's model, unless another is given.
+        It evaluates this dispatcher's model, unless `model` is given.
         """
         size = self.test_batch
         starts = range(0, len(examples), size)[self.transport.rank :: self.transport.size]
@@ -183,7 +183,7 @@ class Dispatcher:
     def score(
         self, examples: Examples, batches: Sequence[Array], model: nn.Module | None = None
     ) -> list[Report]:
-        """The loss and metrics of some batches of indices, in evaluation mode and on this rank alone."""
+        """Return the loss and metrics of each batch of indices, in evaluation mode and on this rank alone."""
         reports, network = [], self.network if model is None else model
         with evaluating(self.model), evaluating(network), borrowed_globals():
             for indices in batches:
@@ -193,22 +193,22 @@ class Dispatcher:
         return reports
 
     def rekey(self, *key: Key) -> None:
-        """Key what the model draws: torch's global stream and, for a user's code, numpy's and `random`'s."""
+        """Seed the model's random numbers: torch's global stream and, for a user's code, numpy's and `random`'s."""
         if self._runs_users_code:
             rekey_globals(self.seed, *key)
         self.backend.rekey(self.seed, *key)
 
     def sample_inputs(self) -> Tensor:
-        """The inputs of two training examples, for trying the model on."""
+        """Return the inputs of two training examples, for trial passes of the model."""
         return self.task.batch(self.data.train, spread(len(self.data.train), 2))[0]
 
     def activation_bytes(self, batch_size: int) -> int:
-        """About how much memory a batch's forward pass keeps for its backward pass."""
+        """Estimate the bytes that a batch's forward pass saves for its backward pass."""
         with evaluating(self.model), keyed_torch(self.seed, "activations"):
             return self.backend.activation_bytes(self.network, self.sample_inputs(), batch_size)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the model's state on the CPU, which loads into the unmodified model."""
+        """Return a copy of the model's state on the CPU, which loads into the unmodified model."""
         return self.flat.state_dict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:

@@ -14,7 +14,7 @@ class Buffers:
     """Some of a model's buffers, read and written as two flat vectors: statistics, and integer counters."""
 
     def __init__(self, places: list[tuple[nn.Module, str]], device: torch.device) -> None:
-        # Found anew on each use, because a module may replace its own in a forward pass.
+        # Buffers are looked up on each use, because a module may replace them in a forward pass.
         self._places = [
             [(owner, name) for owner, name in places if getattr(owner, name).is_floating_point() == floats]
             for floats in (True, False)
@@ -26,7 +26,7 @@ class Buffers:
 
     @torch.no_grad()
     def read(self) -> list[Tensor]:
-        """A copy of the statistics and one of the counters."""
+        """Return copies of the statistics and of the counters, as two flat vectors."""
         return [
             torch.cat([nothing, *(owner._buffers[name].reshape(-1) for owner, name in places)])  # type: ignore[union-attr]
             for places, nothing in zip(self._places, self._nothing, strict=True)
@@ -34,7 +34,7 @@ class Buffers:
 
     @torch.no_grad()
     def write(self, vectors: list[Tensor]) -> None:
-        """Put back what `read` gave."""
+        """Write the vectors from `read` back into the buffers."""
         for places, vector in zip(self._places, vectors, strict=True):
             if targets := [getattr(owner, name) for owner, name in places]:
                 parts = vector.split([target.numel() for target in targets])
@@ -49,7 +49,7 @@ class Vectors:
 
 
 class FlatModel(Vectors):
-    """Changing `weights` in place changes `module`. Frozen parameters and buffers are in no vector.
+    """A module whose trainable parameters are views into `weights`. Frozen parameters and buffers are not.
 
     Tensors named in `personal` stay on the workers. Their parameters follow the shared ones in `trainable`.
     """
@@ -90,26 +90,26 @@ class FlatModel(Vectors):
             parameter.grad = gradient
 
     def read_personal(self) -> list[Tensor]:
-        """A copy of what stays on a worker: its weights, statistics and counters."""
+        """Return copies of the personal weights, statistics and counters, which stay on a worker."""
         return [self.personal_weights.clone(), *self.personal_buffers.read()]
 
     def write_personal(self, vectors: list[Tensor]) -> None:
-        """Put back what `read_personal` gave."""
+        """Write the vectors from `read_personal` back into the model."""
         self.personal_weights.copy_(vectors[0])
         self.personal_buffers.write(vectors[1:])
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy on the CPU, which loads into the unmodified model."""
+        """Return a copy of the state on the CPU, which loads into the unmodified model."""
         return as_state_dict(self.module, on_cpu(self.module.state_dict()))
 
 
 def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a model's state, as a plain dictionary with its tensors on the CPU."""
+    """Return a copy of a model's state, as a plain dictionary with its tensors on the CPU."""
     return {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in state.items()}
 
 
 def as_state_dict(module: nn.Module, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` with the `_metadata` of the module's `state_dict`: its layers' versions, which some insist on."""
+    """Return `values` as a state dict with the module's `_metadata`. Some layers need its versions to load."""
     state = module.state_dict()
     state.clear()
     state.update(values)

@@ -7,7 +7,7 @@ from torch.func import functional_call
 
 
 def moving_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """Those that a forward pass may change: the buffers of layers in training mode."""
+    """Return the buffers that a forward pass may change: those of layers in training mode."""
     return {
         name: buffer
         for name, buffer in module.named_buffers()
@@ -16,10 +16,10 @@ def moving_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def call_with(module: nn.Module, state: dict[str, Tensor], /, *arguments: Any, **options: Any) -> Any:
-    """The outputs with other parameters and buffers. `state` gets any buffer that a layer replaces.
+    """Call the module with the parameters and buffers in `state`. `state` gets any buffer that a layer replaces.
 
-    Left to tie weights by itself, `functional_call` swaps a layer that is listed twice two times, and so
-    leaves the other tensors in it.
+    Tied weights are handled here. `functional_call` would swap a layer that is listed twice two times, and so fail to
+    restore its own tensors.
     """
     names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     places = {

@@ -12,10 +12,10 @@ from gradwire.timer import Timer
 
 
 class Loader:
-    """One rank's share of some examples.
+    """Iterates over one rank's share of some examples, in batches.
 
-    With an `epoch` counter, each pass is the next epoch: reshuffled, augmented, and with the same number
-    of batches on every rank, so that a collective in the loop finds all of them.
+    With an `epoch` counter, each pass is the next epoch, reshuffled and augmented. Every rank then gets the same number
+    of batches, so that all of them reach any collective in the loop.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a task reports, and whether more of it is better. This file does not import torch."""
+"""The metrics that tasks report, and whether higher is better for each. This file does not import torch."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """The factor that makes more of it better."""
+        """1 if higher is better, and -1 if lower is."""
         return 1 if self.rises else -1
 
 
@@ -24,10 +24,10 @@ TOP5_ACCURACY = Metric("top5_accuracy", "top-5 accuracy", rises=True, percent=Tr
 CROSS_ENTROPY = Metric("cross_entropy_loss", "loss", rises=False)
 LOSS = Metric("loss", "loss", rises=False)  # a user's own
 
-# Of a log that does not list its task's, as those of the first release do not.
+# Assumed for a log that does not list its task's metrics, such as one from the first release.
 USUAL_METRICS = (ACCURACY, TOP5_ACCURACY, CROSS_ENTROPY, LOSS)
 
 
 def headline(metrics: Iterable[Metric], columns: Container[str]) -> Metric | None:
-    """The metric that ranks models. A task lists its metrics by importance, so it is the first that was logged."""
+    """Return the metric that ranks models: the first of `metrics` that was logged. Tasks order them by importance."""
     return next((metric for metric in metrics if metric.name in columns), None)

@@ -21,7 +21,7 @@ _ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", "trainin
 
 
 def check_device(device: torch.device | str) -> None:
-    """Raise `ConfigError` for a device on which the workers cannot meet inside the model."""
+    """Raise `ConfigError` for a device on which the workers cannot communicate during a forward pass."""
     if is_xla(device):
         raise ConfigError('does not work on "xla", where a step is one graph.', KEY)
 
@@ -48,9 +48,9 @@ class SyncBatchNormBackend(Backend):
 
 
 class SyncBatchNorm(TorchFunctionMode):
-    """In force during a forward pass, which every process makes at once. The model itself is not changed.
+    """A torch function mode that synchronises BatchNorm, without changing the model. All processes enter it together.
 
-    `weight` is this process's in the mean of the gradients, and `on_sum` is told the bytes of each all-reduce.
+    `weight` is this process's weight in the mean gradient. `on_sum` is called with the bytes of each all-reduce.
     """
 
     def __init__(self, transport: Callable[[], Transport], timer: Timer) -> None:
@@ -69,7 +69,7 @@ class SyncBatchNorm(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def sum(self, step: str, term: Tensor) -> Tensor:
-        """The sum over the processes, added in float64. Waiting for them is no part of the batch's time."""
+        """Return the float64 sum of `term` over the processes. The wait is not charged to the batch."""
         own, transport = term.cpu().numpy(), self._transport()
         with paused():
             start = perf_counter()
@@ -117,7 +117,7 @@ class SyncBatchNorm(TorchFunctionMode):
 
 
 class _Normalise(torch.autograd.Function):
-    """The statistics depend on every process's values, so each one's gradient depends on all the losses."""
+    """Normalises with shared statistics. Each process's gradient then depends on all the processes' losses."""
 
     @staticmethod
     def forward(
@@ -149,5 +149,5 @@ def _axes(x: Tensor) -> list[int]:
 
 
 def _along(values: Tensor, x: Tensor) -> Tensor:
-    """A value for each channel, shaped to meet `x`."""
+    """Reshape per-channel values to broadcast against `x`."""
     return values.view(-1, *[1] * (x.dim() - 2))

@@ -23,7 +23,7 @@ _TAKEN = ("round", "worker", "examples", "lr")  # columns of the tables that met
 
 
 class Task(ABC):
-    """What a model is trained for. The engine knows the data and the model's outputs only through this."""
+    """What a model is trained for. The engine handles the data and the model's outputs only through its task."""
 
     metrics: tuple[Metric, ...]  # those whose direction it knows, the most important first, and the loss last
 
@@ -33,7 +33,7 @@ class Task(ABC):
         return self.metrics[-1].name
 
     def batch(self, examples: Examples, indices: Array, rng: np.random.Generator | None = None) -> Batch:
-        """The inputs and targets of some examples, augmented if `rng` is given."""
+        """Return the inputs and targets of the examples at `indices`, augmented if `rng` is given."""
         return examples.batch(indices, rng)
 
     def outputs(self, model: Callable[..., Any], inputs: Tensor) -> Any:
@@ -42,11 +42,11 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        """The mean over a batch's examples."""
+        """Return the mean loss over a batch's examples."""
 
     @abstractmethod
     def measure(self, outputs: Any, targets: Tensor) -> Mapping[str, Tensor | float]:
-        """The metrics other than the loss, as means over a batch's examples."""
+        """Return the metrics other than the loss, as means over a batch's examples."""
 
     @abstractmethod
     def try_outputs(self, outputs: Any, targets: Tensor) -> None:
@@ -54,13 +54,13 @@ class Task(ABC):
 
     @torch.no_grad()
     def report(self, loss: Tensor, outputs: Any, targets: Tensor) -> dict[str, float]:
-        """A batch's loss and metrics, as numbers."""
+        """Return a batch's loss and metrics as floats."""
         metrics = self.measure(outputs, targets)
         return {self.loss_name: loss.item(), **{name: float(value) for name, value in metrics.items()}}
 
 
 def task_for(data: Data, loss: LossFunction | None, metrics: MetricsFunction | None) -> Task:
-    """Classification of this data, with the user's own loss or metrics where there are any."""
+    """Return the classification task for this data, with the user's own loss or metrics if given."""
     if loss is None and data.classes is None:
         raise ConfigError('the targets are not class labels, so name a loss: "file.py:function".', "loss")
     usual = (Classification if data.train.labels.ndim == 1 else PositionLabels)(data.classes or 0)
@@ -68,7 +68,7 @@ def task_for(data: Data, loss: LossFunction | None, metrics: MetricsFunction | N
 
 
 class Classification(Task):
-    """One class label for each example. Of classes whose scores tie, the lowest is the prediction."""
+    """Classification with one label per example. If scores tie, the lowest class is the prediction."""
 
     metrics = (ACCURACY, TOP5_ACCURACY, CROSS_ENTROPY)
 
@@ -86,7 +86,7 @@ class Classification(Task):
         }
 
     def scores_each_class(self, outputs: Any, targets: Tensor) -> bool:
-        """Whether the outputs have a score for each class on axis 1."""
+        """Return whether the outputs have a score for each class on axis 1."""
         fits = isinstance(outputs, Tensor) and outputs.dim() == targets.dim() + 1
         return fits and 0 < self._classes <= outputs.shape[1]
 
@@ -101,7 +101,7 @@ class Classification(Task):
 
 
 class PositionLabels(Classification):
-    """A class label for each token or pixel. Those that are `IGNORED` count for nothing."""
+    """Classification with a label per token or pixel. Positions labelled `IGNORED` are left out."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _mean_of_examples(
@@ -113,7 +113,7 @@ class PositionLabels(Classification):
 
 
 class UserFunctions(Task):
-    """The user's loss, metrics or both. The rest is the `usual` task's, as far as the outputs allow it."""
+    """A task with the user's loss, metrics or both. The rest comes from `usual`, if the outputs suit it."""
 
     def __init__(
         self, usual: Classification, loss: LossFunction | None, metrics: MetricsFunction | None
@@ -159,7 +159,7 @@ class UserFunctions(Task):
 
     @torch.enable_grad()
     def _try_backward(self, outputs: Tensor, targets: Tensor) -> None:
-        """Some of PyTorch's losses, such as Huber's, refuse integer targets only in their backward pass."""
+        """Try the loss's backward pass. Some losses, such as Huber's, refuse integer targets only there."""
         loss = self.loss(outputs.clone().requires_grad_(), targets.to(outputs.device))
         try:
             # The loss's own node is called, since autograd's engine must not start in a process that will fork.
@@ -173,7 +173,7 @@ def _is_torchs(function: Callable[..., Any]) -> bool:
 
 
 def _refused(error: Exception, outputs: object, targets: Tensor) -> ConfigError:
-    """The error for a batch that one of PyTorch's losses has refused."""
+    """Return the error for a batch that one of PyTorch's losses has refused."""
     shown = [
         f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         for x in (outputs, targets)
@@ -189,7 +189,7 @@ def _refused(error: Exception, outputs: object, targets: Tensor) -> ConfigError:
 
 
 def _mean_of_examples(values: Tensor, labels: Tensor) -> Tensor:
-    """Each example's mean over its counted positions, averaged. `values` is zero at the others.
+    """Average `values` over each example's counted positions, then over the examples. It is zero elsewhere.
 
     Batches, micro-batches and workers are weighted by their examples, so only this mean is the same
     however the examples are grouped.

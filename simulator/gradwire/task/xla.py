@@ -28,7 +28,7 @@ from gradwire.timer import add_passes, now, paused
 
 
 def chips() -> int:
-    """How many TPU chips this machine has. It does not start XLA, so the process can still fork."""
+    """Return the number of TPU chips on this machine. It does not start XLA, so the process can still fork."""
     return int(import_module("torch_xla._internal.tpu").num_available_chips())
 
 
@@ -79,7 +79,7 @@ class XLABackend(Backend):
     def _record(
         self, model: nn.Module, inputs: Tensor, targets: Tensor | None
     ) -> tuple[list[Any], dict[str, Tensor]]:
-        """The graph's results, and the buffers that it may change. Nothing else outlives this call."""
+        """Trace one step's graph. Return its results and the buffers that it may change, and keep no other tensor."""
         device, trainable = self._runtime.device(), _trainable(model)
         self._runtime.manual_seed(int(torch.randint(2**62, ())))  # the host's stream is keyed
         weights = torch.cat([p.detach().reshape(-1) for p in trainable.values()]).to(device).requires_grad_()
@@ -104,7 +104,7 @@ class XLABackend(Backend):
         return tree_map_only(Tensor, Tensor.detach, found), {name: state[name] for name in changing}
 
     def _resident(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
-        """The device's copy of something frozen, which is sent again only if it has changed."""
+        """Return the device's copy of a frozen tensor, which is sent again only if it has changed."""
         kept = self._copies.get(name)
         if not kept or kept[0] is not tensor or kept[1] != tensor._version:
             kept = self._copies[name] = (tensor, tensor._version, tensor.detach().to(device))
@@ -112,7 +112,7 @@ class XLABackend(Backend):
 
 
 class _UnbiasedVariance(TorchFunctionMode):
-    """XLA's norms put the biased variance in their running statistics, and PyTorch's the unbiased."""
+    """Makes norm layers track the unbiased running variance, as in PyTorch. XLA's track the biased one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -127,7 +127,7 @@ class _UnbiasedVariance(TorchFunctionMode):
 
 
 def _track(running_mean: Tensor, running_var: Tensor, x: Tensor, momentum: float) -> None:
-    """Move towards each channel's statistics within an example, averaged over the examples."""
+    """Update the running statistics with each channel's per-example mean and variance, averaged over examples."""
     found = torch.var_mean(x.detach().float(), [*range(2, x.dim())])
     for running, new in zip((running_var, running_mean), found, strict=True):
         running.add_(new.mean(0) - running, alpha=momentum)
@@ -152,7 +152,7 @@ def _trainable(model: nn.Module) -> dict[str, Tensor]:
 
 @cache
 def _start(place: int) -> Any:
-    """torch_xla, which on a TPU host sees one chip alone. The processes meet over the run's own transport."""
+    """Import torch_xla, limited to one chip on a TPU host. The processes communicate over the run's transport."""
     if count := chips():
         if place >= count:
             problem = f"needs a chip for each process, and this machine has {count}. Start at most that many."

@@ -32,7 +32,7 @@ class CollectiveTimes:
 
 @dataclass(frozen=True)
 class Timeline:
-    """The course of some rounds. The server's `aggregate` and `update` come last in each."""
+    """The modelled times of everything in some rounds. The server's `aggregate` and `update` come last in each."""
 
     collective_times: list[CollectiveTimes]
     aggregate_seconds: Floats
@@ -41,7 +41,7 @@ class Timeline:
 
 
 def carried(free: Floats, before: CollectiveRows, after: CollectiveRows) -> Floats:
-    """When the workers of a collective may begin. Others than those of the last one wait for all of those."""
+    """Return when each worker may begin `after`. If its workers differ from `before`'s, they wait for all of those."""
     last: Floats = free.max(1, keepdims=True)
     if before.workers.shape != after.workers.shape:
         return last
@@ -49,7 +49,7 @@ def carried(free: Floats, before: CollectiveRows, after: CollectiveRows) -> Floa
 
 
 class Clock:
-    """Prices rounds from their records. Its cost follows the cohort, not the population."""
+    """Computes rounds' modelled times from their records. Its cost grows with the cohort, not the population."""
 
     def __init__(
         self,
@@ -72,19 +72,19 @@ class Clock:
 
     @cached_property
     def as_recorded(self) -> "Clock":
-        """The clock of the same network that charges each worker's times as a record has them."""
+        """A clock on the same network that takes each worker's compute times from the record, with no slowdowns."""
         return Clock(
             self.network, Compute(speedup=self.compute.speedup), self._workers, self._seed, self.model
         )
 
     def seconds(self, round: RoundRecord) -> float:
-        """The round's modelled time."""
+        """Return the round's modelled time."""
         return float(self.timeline(Rounds.of(round)).seconds[0])
 
     def planned_seconds(
         self, round: int, worker: int, batches: int, examples: int, bytes_down: int, bytes_up: int
     ) -> float:
-        """The time for one worker to download, train and upload, on links that it has to itself.
+        """Return the time for one worker to download, train and upload, on links that it has to itself.
 
         No measured time goes into it, so it may decide who takes part.
         """
@@ -101,7 +101,7 @@ class Clock:
         bytes_down: Floats | float,
         bytes_up: Floats | float,
     ) -> Floats:
-        """`planned_seconds` for many workers at once, with a row for each round."""
+        """Return `planned_seconds` for many workers at once, with a row for each round."""
         uplinks, downlinks = self.population.links(workers)
         if self.network.topology == "star":
             server = float(self.network.server_bandwidth or self.network.bandwidth)
@@ -111,7 +111,7 @@ class Clock:
         return travel + training * self.population.slowness(rounds, workers)
 
     def timeline(self, rounds: Rounds) -> Timeline:
-        """When everything happens in these rounds."""
+        """Return the modelled times of everything in these rounds."""
         kinds = [collective.kind for collective in rounds.collectives]
         collective_times: list[CollectiveTimes] = []
         free = np.zeros((len(rounds.numbers), 1))
@@ -131,7 +131,7 @@ class Clock:
         return Timeline(collective_times, aggregate, update, end + aggregate + update)
 
     def overlaps(self, rounds: Rounds, collective: CollectiveRows) -> bool:
-        """Whether this collective is sent in buckets during the backward pass."""
+        """Return whether this collective is sent in buckets during the backward pass."""
         sums = collective.kind in ("all_reduce", "all_gather")
         return self.network.overlap and rounds.layerwise and sums and bool((collective.batches == 1).all())
 
@@ -200,7 +200,7 @@ class Clock:
     def _arrivals(
         self, buckets: list[tuple[Floats, float]], collective: CollectiveRows, uplinks: Floats
     ) -> list[Floats]:
-        """When the server has each bucket: after each worker's own upload, and after its link has drained."""
+        """Return when the server has each bucket: once every upload has ended and the server's link has drained."""
         latency, server = self.network.latency, self.network.server_bandwidth or self.network.bandwidth
         own, arrivals = np.zeros(collective.workers.shape), []
         begun = sizes = own[:, :0]  # of all the uploads so far
@@ -215,7 +215,7 @@ class Clock:
         return arrivals
 
     def _bucketed(self, rounds: Rounds, begun: Floats, work: Floats) -> list[tuple[Floats, float]]:
-        """When each worker has computed and encoded each bucket, and the bucket's share of the payload."""
+        """Return when each worker has computed and encoded each bucket, and the bucket's share of the payload."""
         before, after = begun + work[:_BACKWARD].sum(0), work[_BACKWARD + 1 :].sum(0)
         buckets, encoded = [], 0.0
         layers = self._buckets[self._phase(rounds.numbers)[0]]  # rounds of one form are of one phase

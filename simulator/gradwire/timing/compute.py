@@ -40,7 +40,7 @@ class Compute(Options):
         return self.seconds_per_batch is None and self.flops_per_second is None
 
     def rates(self, training_flops: int) -> tuple[float, float]:
-        """The seconds that training takes per batch and per example, without any measurement."""
+        """Return the planned seconds of training per batch and per example. They use no measurement."""
         if self.seconds_per_batch is not None:
             return float(self.seconds_per_batch), 0.0
         return 0.0, training_flops / (self.flops_per_second or ASSUMED_FLOPS_PER_SECOND * self.speedup)

@@ -20,14 +20,14 @@ class Work:
 
 @dataclass(slots=True)
 class Message:
-    """One worker's part in a collective, and its work since its last one."""
+    """One worker's bytes in a collective, and its work since its previous message."""
 
     bytes_up: int = 0
     bytes_down: int = 0  # if it is handed the result: see `handed`
     work: Work = field(default_factory=Work)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each round's messages cross between the processes, and this is several times pickle's own speed."""
+        """Pickle as a flat tuple, which is several times faster. Each round's messages cross between processes."""
         work = self.work
         return _message, (self.bytes_up, self.bytes_down, work.seconds, work.batches, work.examples)
 
@@ -69,7 +69,7 @@ class RoundRecord:
 
 
 def handed(kinds: list[str], in_step: bool, topology: str) -> list[bool]:
-    """For each of a round's collectives, whether its result is sent to the workers.
+    """Return, for each of a round's collectives, whether its result is sent to the workers.
 
     Workers that have been `in_step`, all present in every round so far, are handed each result and repeat
     the server's work, so broadcasts are free. Otherwise results stay on a server, which broadcasts what the
@@ -87,7 +87,7 @@ def handed(kinds: list[str], in_step: bool, topology: str) -> list[bool]:
 
 
 def tables(round: int, collectives: list[Collective]) -> dict[str, dict[str, list[Any]]]:
-    """The round's rows for the log's `collectives` and `messages` tables."""
+    """Return the round's rows for the log's `collectives` and `messages` tables."""
     rows = [(n, worker, m) for n, c in enumerate(collectives) for worker, m in c.messages.items()]
     return {
         "collectives": {
@@ -115,5 +115,5 @@ def tables(round: int, collectives: list[Collective]) -> dict[str, dict[str, lis
 
 
 def _nanoseconds(seconds: float) -> float:
-    """Without the digits that mean nothing and would double the journal."""
+    """Truncate seconds to whole nanoseconds. Further digits mean nothing, and would double the journal."""
     return int(seconds * 1e9) / 1e9

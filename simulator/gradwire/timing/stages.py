@@ -25,7 +25,7 @@ def timetable(
     travel: Sequence[tuple[float, float | None]] = (),
     latency_seconds: float = 0.0,
 ) -> list[Step]:
-    """The passes of a batch whose micro-batches have these `sizes`, by stage and then in order of time.
+    """Schedule a batch whose micro-batches have these `sizes`. Return the steps by stage, then by time.
 
     Each stage's `work` and each boundary's `travel` are in seconds per example, forward and backward. A boundary
     that no gradient crosses has None. Each direction of a link carries one micro-batch at a time, while the stages
@@ -56,12 +56,12 @@ def timetable(
 
 
 def stage_ends(steps: Sequence[Step]) -> list[float]:
-    """When each stage has done its last step."""
+    """Return the time at which each stage finishes its last step."""
     return list({step.stage: step.end for step in steps}.values())
 
 
 def _order(microbatches: int, in_flight: int) -> list[tuple[int, int]]:
-    """A stage's (whether backward, micro-batch): forward until `in_flight` are held, then one of each in turn."""
+    """Return a stage's (is backward, micro-batch) pairs: `in_flight` forward passes, then each kind in turn."""
     order = [(0, n) for n in range(min(in_flight, microbatches))]
     for n in range(microbatches):
         order += [(1, n), (0, n + in_flight)] if n + in_flight < microbatches else [(1, n)]

@@ -21,10 +21,10 @@ _MOST_FEATURE_BYTES = 4 * 2**30  # in each process. Not a share of the memory, w
 
 
 class Backbone(Hook):
-    """Whether the backbone is frozen follows from the round alone, so a checkpoint need hold nothing about it.
+    """Keeps all but the layer `head` frozen until `unfreeze_after`. Checkpoints need no state for it.
 
-    A model that will be unfrozen stays unfrozen until its first round, so that a run's checks and estimates
-    see it at its largest. `head` names the layer that trains.
+    Whether the backbone is frozen depends only on the round. A model that will be unfrozen stays unfrozen until its
+    first round, so that a run's checks and estimates see it at its largest.
     """
 
     def __init__(self, server: Server, head: str, unfreeze_after: float | None) -> None:
@@ -68,7 +68,7 @@ class Backbone(Hook):
         self._enter(sim.round)
 
     def _enter(self, round: int) -> None:
-        """Put the model as it is in this round."""
+        """Freeze or unfreeze the model as this round requires, and cache the features if possible."""
         dispatcher, frozen = self._dispatcher, round <= self._last_frozen
         if frozen != bool(frozen_head(self._module)):
             self._set(frozen)
@@ -92,7 +92,7 @@ class Backbone(Hook):
         )
 
     def _frozen_profile(self, sample: Tensor, examples: int) -> ModelProfile:
-        """The backward pass ends at the head. With cached features, the forward pass starts there."""
+        """Return the frozen profile. The backward pass covers only the head. With cached features, both passes do."""
         layout, whole = self._server.model.layout, self._server.profile
         names = tuple(name.removeprefix(f"{self._name}.") for name in layout.names)
         head = profile_model(self._head, replace(layout, names=names), sample.float())

@@ -16,7 +16,7 @@ FILE = "best.pt"
 
 @dataclass(frozen=True)
 class KeepBest(Hook):
-    """The task's first metric decides, and then its loss: on the validation set, if there is one."""
+    """Keeps the best model by the task's first metric, then its loss. It uses the validation set if there is one."""
 
     state_name: ClassVar[str] = "best"
 

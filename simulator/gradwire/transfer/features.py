@@ -1,4 +1,4 @@
-"""What a frozen backbone makes of each example, computed once."""
+"""Computing a frozen backbone's features once for each example."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,14 +16,14 @@ _BATCHES_AT_ONCE = 20  # that each process computes before they are shared
 
 
 class Trial(NamedTuple):
-    """What the head is given for a batch, and whether the model's output is just the head's of that."""
+    """The head's input for a batch, and whether the model's output is exactly the head's output on it."""
 
     features: Tensor
     suffices: bool
 
 
 def trial(dispatcher: Dispatcher, head: nn.Module, inputs: Tensor) -> Trial | None:
-    """None if the model does not call its head."""
+    """Run the model and capture the head's input. Return None if the model does not call its head."""
     calls: list[tuple[Tensor, Tensor, int]] = []
     results: list[object] = []
     with (
@@ -41,7 +41,7 @@ def trial(dispatcher: Dispatcher, head: nn.Module, inputs: Tensor) -> Trial | No
 
 
 def computed(dispatcher: Dispatcher, head: nn.Module) -> Data:
-    """The dispatcher's data with features for inputs. The processes share the work, and each gets them all."""
+    """Return the data with features in place of inputs. The processes share the work, and each gets all features."""
     data = dispatcher.data
     with borrowed_globals():
         train, test = (_of(dispatcher, head, split) for split in (data.train, data.test))

@@ -1,1 +1,1 @@
-"""A worker's turn: its batches, the model that is lent to it, and the steppers that train it."""
+"""Training on the workers: their batches, the model that they take turns to use, and the steppers."""

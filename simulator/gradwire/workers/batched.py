@@ -24,23 +24,23 @@ from gradwire.workers.compiled import CompiledStepper
 from gradwire.workers.stepper import LocalSteps, Turns
 
 _KEY = "workers_at_once"
-_MOST_ENTRIES = 2**26  # of inputs that are fetched in one go. More are fetched a step at a time
+_MOST_ENTRIES = 2**26  # input entries fetched at once; larger inputs are fetched a step at a time
 
 
 @dataclass
 class Outcome:
     """One worker's part of a batched step."""
 
-    vector: Tensor  # its gradient, or what its steps took from the weights
-    buffers: list[tuple[Tensor, Tensor]]  # each of the model's, and the worker's value of it
+    vector: Tensor  # its gradient, or its starting weights minus its final weights
+    buffers: list[tuple[Tensor, Tensor]]  # pairs of a model's buffer and the worker's value of it
     metrics: list[tuple[int, dict[str, float]]]  # of each batch, with its size
     seconds: float = 0.0
 
 
 class BatchedStepper(CompiledStepper):
-    """Computes ahead for the workers that this process will be asked for next, from the model's weights.
+    """Trains this process's next few workers together under `vmap`, from the model's weights, and caches the results.
 
-    A worker that starts from weights of its own, or steps with another optimizer than plain SGD, goes alone.
+    A worker that starts from its own weights, or uses an optimizer other than plain SGD, is trained alone.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -76,7 +76,7 @@ class BatchedStepper(CompiledStepper):
         self._request: object = None
 
     def _adopt(self, worker: int, turns: Turns, outcome: Outcome, charged: bool) -> Tensor:
-        """Take what was computed ahead as the worker's own work."""
+        """Apply a precomputed outcome's buffers and metrics as the worker's own, and return its vector."""
         lender = self.lender
         with (
             lender.lent(worker, turns.group.weight(worker), None, moves=False, charged=charged),
@@ -89,7 +89,7 @@ class BatchedStepper(CompiledStepper):
         return lender.checked(worker, outcome.vector)
 
     def _take(self, worker: int, spans: Spans, lr: float | None) -> Outcome:
-        """The running worker's steps of plain SGD or, with no `lr`, its gradient. It is charged its share."""
+        """Return the worker's outcome of plain SGD, or its gradient if `lr` is None. Charge it its share of time."""
         timer, request = self.host.timer, (lr, self.dispatcher.flat.weights._version, spans)
         if request != self._request:
             self._ready, self._request = {}, request
@@ -108,8 +108,8 @@ class BatchedStepper(CompiledStepper):
         return outcome
 
     def _ahead(self, first: int, spans: Spans, lr: float | None) -> dict[int, Outcome]:
-        """`first`, and those of the next few whose batches have the same sizes."""
-        place = self._places.get(first, len(self._workers))  # it has none if it is of an earlier group
+        """Train `first` together with those of the next few workers whose batches have the same sizes."""
+        place = self._places.get(first, len(self._workers))  # absent if it belongs to an earlier group
         following = self._workers[place + 1 : place + self.settings.workers_at_once]
         coming = [first, *(w for w in following if w in spans and w not in self._ready)]
         parts = {worker: list(self.batches.indices(worker, spans[worker])) for worker in coming}

@@ -1,8 +1,8 @@
 """Which examples a worker trains on in a round.
 
-A worker's epochs are laid end to end, and each round takes the next stretch of `batches_per_round` batches. A round
-that asks for more takes further stretches. The batches follow from the seed, the worker and the number of stretches
-so far, so no worker has a position to checkpoint.
+A worker's epochs form one sequence of batches. Each round takes the next `batches_per_round` of them, called a stretch,
+or several stretches if it asks for more. The batches depend only on the seed, the worker and the number of stretches so
+far, so no worker has a position to checkpoint.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,41 +27,41 @@ class Batches:
 
     def __init__(self, dispatcher: Dispatcher, shards: Shards, settings: Settings, host: Host) -> None:
         self._dispatcher, self.shards, self._settings, self._host = dispatcher, shards, settings, host
-        self._extra_stretches = 0  # that the rounds so far have taken beyond one each
-        self.took_parts = False  # whether some round has done other than take its stretch whole, in one call
+        self._extra_stretches = 0  # taken by the rounds so far, beyond one per round
+        self.took_parts = False  # whether any request has been for other than a round's whole first stretch
         self.begin_round()
 
     def state_dict(self) -> dict[str, int]:
-        """For a checkpoint."""
+        """Return the count of extra stretches, for a checkpoint."""
         return {"extra_stretches": self._extra_stretches}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore the result of `state_dict`."""
         self._extra_stretches = state.get("extra_stretches", 0)
 
     def in_epoch(self, worker: int) -> int:
-        """The batches in one pass over a worker's examples. The last may be smaller."""
+        """Return the number of batches in one pass over a worker's examples. The last batch may be smaller."""
         return -(-self.shards.size(worker) // self._settings.batch_size)
 
     def in_stretch(self, worker: int) -> int:
-        """The batches that the algorithm says a worker takes in a round."""
+        """Return the number of batches that the algorithm gives a worker in a round."""
         return self._settings.algorithm.batches_per_round(self.in_epoch(worker))
 
     def work(self, worker: int) -> tuple[int, int]:
-        """A worker's batches in a round, and about how many examples are in them."""
+        """Return a worker's number of batches in a round, and about how many examples they hold."""
         steps = self.in_stretch(worker)
         return steps, steps * self.shards.size(worker) // self.in_epoch(worker)
 
     def begin_round(self) -> None:
-        """No worker has had a batch of this round yet."""
+        """Move every worker to the first batch of the new round."""
         self._last: dict[int, range] = {}
         self._stretches = self._host.round - 1 + self._extra_stretches  # before this round
         self._extra_now = 0
 
     def reserve(self, workers: Iterable[int], count: int | None, same: bool) -> Spans:
-        """Each worker's next `count` batches, or a stretch of them. Every process calls this.
+        """Reserve each worker's next `count` batches, or a stretch if `count` is None. Every process calls this.
 
-        With `same`, they start where the worker's last ones of this round did.
+        With `same`, they start where the worker's previous reservation in this round started.
         """
         spans, extra = {}, self._extra_now
         for worker in workers:
@@ -76,7 +76,7 @@ class Batches:
         return spans
 
     def draw(self, worker: int, span: range) -> Iterator[Batch]:
-        """The running worker's batches, timed and counted, with its dropout keyed."""
+        """Seed the running worker's dropout and yield its batches, timing and counting each."""
         with self._host.timer("simulate"):
             self.key_dropout(worker, span)
             rng = self._augmenting(worker, span)
@@ -87,7 +87,7 @@ class Batches:
             yield batch
 
     def indices(self, worker: int, span: range) -> Iterator[Array]:
-        """The examples of each batch."""
+        """Yield the example indices of each batch in `span`."""
         size, first = self._settings.batch_size, self._stretches * self.in_stretch(worker)
         order, per_epoch = None, self.in_epoch(worker)
         for place in span:
@@ -99,12 +99,12 @@ class Batches:
             yield order[index * size : (index + 1) * size]
 
     def each(self, worker: int, span: range, parts: Sequence[Array]) -> Iterator[Batch]:
-        """What `draw` would give, neither timed nor counted. `parts` are the span's `indices`."""
+        """Yield the same batches as `draw`, without timing or counting them. `parts` are the span's `indices`."""
         rng = self._augmenting(worker, span)
         return (self._fetch(worker, part, rng) for part in parts)
 
     def joined(self, worker: int, span: range, parts: Sequence[Array]) -> Batch:
-        """The same, end to end."""
+        """Return the batches of `each`, concatenated into one."""
         train, attack = self._dispatcher.data.train, self._settings.attack
         if train.augments or attack or not isinstance(train, Arrays):
             if attack:  # which may draw from the global streams
@@ -120,7 +120,7 @@ class Batches:
             self._host.ledger.count_batch(worker, size)
 
     def key_dropout(self, worker: int, span: range) -> None:
-        """Key what the model draws on these batches."""
+        """Seed the random numbers that the model draws on these batches, such as dropout's."""
         self._dispatcher.rekey("dropout", *self._key(worker, span))
 
     def _augmenting(self, worker: int, span: range) -> np.random.Generator | None:

@@ -19,7 +19,7 @@ class BufferMean:
         self._charged: set[int] = set()
 
     def add(self, worker: int, weight: int, charged: bool) -> None:
-        """Add in what a worker has left in the model."""
+        """Add the model's current buffers to the mean, as this worker's."""
         if charged:
             self._charged.add(worker)
         for reduction, vector in zip(self._reductions, self._buffers.read(), strict=True):
@@ -27,7 +27,7 @@ class BufferMean:
                 reduction.add(vector, weight)
 
     def finish(self) -> None:
-        """Leave the result in the model, on every process."""
+        """Reduce the buffers across the processes, and write the result into each process's model."""
         host, nbytes = self._host, wire.nbytes(self.start)
         everyone = host.all_gather_in_round(
             "the buffers' mean", [reduction.share for reduction in self._reductions]

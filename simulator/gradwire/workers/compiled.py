@@ -11,17 +11,17 @@ from gradwire.task.task import Classification
 from gradwire.timer import add_passes, now
 from gradwire.workers.stepper import LocalSteps, Stepper, Turns
 
-# The compiled steps pay for their loading with this many workers a round, and hold all of one's batches at once.
+# Fewer workers a round do not repay loading the compiled code. It holds all of a worker's batches at once.
 _FEWEST_WORKERS, _MOST_EXAMPLES = 16, 4096
 _SUMMED = (CROSS_ENTROPY, ACCURACY, TOP5_ACCURACY)  # in the order of `Perceptron.train`
 
 
 class CompiledStepper(Stepper):
-    """Leaves to the eager stepper whatever the compiled call cannot do, a model of any other form included."""
+    """Runs local steps in one compiled call where it can. Other models and steps fall back to the eager stepper."""
 
     @staticmethod
     def suits(dispatcher: Dispatcher, settings: Settings) -> bool:
-        """Whether the run classifies in float32 on the CPU, with local steps on many workers."""
+        """Return whether the run classifies in float32 on the CPU, with local steps on many workers."""
         backend = dispatcher.backend
         return (
             settings.cohort_size >= _FEWEST_WORKERS
@@ -63,7 +63,7 @@ class CompiledStepper(Stepper):
         return lender.checked(worker, lender.update)
 
     def _is_safe(self, worker: int, at: Tensor | None, steps: int) -> bool:
-        """Whether the compiled steps, which check no index, may run. A poisoned batch can hold anything."""
+        """Return whether the compiled steps may run. They check no index, and a poisoned batch can hold anything."""
         attack, update = self.settings.attack, self.lender.update
         return (
             0 < steps * self.settings.batch_size <= _MOST_EXAMPLES

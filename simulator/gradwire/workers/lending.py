@@ -17,7 +17,7 @@ from gradwire.workers.buffer_mean import BufferMean
 
 
 class Lender:
-    """During a worker's turn the model has that worker's weights and buffers. Between turns it is the server's."""
+    """Loads a worker's weights and buffers into the model for its turn, and restores the server's afterwards."""
 
     def __init__(self, dispatcher: Dispatcher, host: Host, personal: bool) -> None:
         self._dispatcher, self._host, self._timer = dispatcher, host, dispatcher.timer
@@ -36,7 +36,7 @@ class Lender:
 
     @cached_property
     def server_weights(self) -> Tensor:
-        """The server's weights, while a worker's are in the model. Synchronous training never needs this copy."""
+        """A copy of the server's weights, kept while a worker's are in the model. Synchronous training needs none."""
         return self.model.layout.zeros()
 
     @cached_property
@@ -49,7 +49,7 @@ class Lender:
         self._buffers = None
 
     def expect_workers(self) -> None:
-        """Workers are about to train. Every process calls this, whether it hosts any or not."""
+        """Prepare for workers to train. Every process calls this, even if it hosts none of them."""
         self._server_version = -1  # the version misses changes made through the module's parameters
         if self.model.buffers and not self._buffers:
             self._buffers = BufferMean(self.model.buffers, self._host)
@@ -62,7 +62,7 @@ class Lender:
 
     @contextmanager
     def lent(self, worker: int, weight: int, at: Tensor | None, moves: bool, charged: bool) -> Iterator[None]:
-        """A worker's turn, which starts from the weights `at` or else the server's.
+        """Lend the model to a worker for a block, starting from the weights `at` or else the server's.
 
         `moves` says whether the turn changes the weights, and `charged` whether its buffers count as traffic.
         `weight` is the worker's in the mean of the buffers.
@@ -89,7 +89,7 @@ class Lender:
 
     @contextmanager
     def personalised(self, worker: int) -> Iterator[None]:
-        """The model with a worker's own tensors, which it keeps afterwards."""
+        """Load the worker's personal tensors into the model for a block, and store them again afterwards."""
         if self._personal is None:
             yield
             return
@@ -111,7 +111,7 @@ class Lender:
             self._host.ledger.log(worker, name, value, examples)
 
     def checked(self, worker: int, update: Tensor) -> Tensor:
-        """The worker's update. Raises `Diverged` if it is not finite."""
+        """Return the worker's update, or raise `Diverged` if it is not finite."""
         with self._timer("simulate"):
             if not is_finite(update):
                 raise Diverged(self._host.round, worker)
@@ -119,5 +119,5 @@ class Lender:
 
 
 def is_finite(vector: Tensor) -> bool:
-    """Whether every entry is finite. The sum tells at a fraction of the cost, unless it overflows."""
+    """Return whether every entry is finite. The cheaper sum is tested first, and settles it unless it overflows."""
     return math.isfinite(vector.sum()) or bool(vector.isfinite().all())

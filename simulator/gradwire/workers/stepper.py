@@ -32,7 +32,7 @@ _PLAIN_SGD = PlainSGD()
 
 @dataclass(frozen=True)
 class Turns:
-    """What an algorithm has asked a group of workers to train on."""
+    """An algorithm's request for training: the workers, their batches and their starting weights."""
 
     group: Group
     spans: Spans
@@ -41,7 +41,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class LocalSteps:
-    """How the workers step."""
+    """The learning rate, optimizer and other settings of the workers' local steps."""
 
     lr: float
     optimizer: Optimizer | None
@@ -70,15 +70,15 @@ class Stepper:
         self.trainable_changed()
 
     def trainable_changed(self) -> None:
-        """Take up the dispatcher's vectors: at the start, and after it has been flattened again."""
+        """Rebuild what depends on the dispatcher's flat vectors. Called at the start and after each `flatten`."""
         self.lender = Lender(self.dispatcher, self.host, bool(self.settings.personal))
 
     def gradients(self, turns: Turns) -> PerWorker[Tensor]:
-        """Each worker's gradient on its one batch. Every process calls this."""
+        """Return a function that computes a worker's gradient on its one batch. Every process calls this."""
         return lambda worker: self._gradient(worker, turns, turns.start(worker))
 
     def local_updates(self, turns: Turns, steps: LocalSteps) -> PerWorker[Tensor]:
-        """Each worker's weights before its steps, minus its weights after them. Every process calls this."""
+        """Return a function that gives a worker's starting minus final weights. Every process calls this."""
         return lambda worker: self._local_update(worker, turns, turns.start(worker), steps)
 
     def _gradient(self, worker: int, turns: Turns, at: Tensor | None) -> Tensor:
@@ -110,22 +110,22 @@ class Stepper:
 
     @property
     def fewest_processes(self) -> int:
-        """Those without which the run cannot start."""
+        """The smallest number of processes on which the run can start."""
         return 1
 
     def most_processes(self) -> int | None:
-        """How many this machine has devices for. None if they compute on its cores."""
+        """Return how many processes this machine has devices for, or None if they compute on its cores."""
         return None
 
     def check_processes(self, processes: int) -> None:
-        """Raise `ConfigError` unless the run can work on so many."""
+        """Raise `ConfigError` unless the run can work on this number of processes."""
 
     def connect(self, world: Transport) -> None:
         """Before the first round, join the processes that hold a copy of the simulation. All of them call this."""
         self.world = self.host.transport = self.dispatcher.backend.transport = world
 
     def place(self, workers: Iterable[int]) -> None:
-        """Give these workers their processes, if they may not go to whichever is least busy."""
+        """Assign these workers to processes. By default this is left to `Host.place`, which balances the load."""
 
     # The whole model, of which this process may hold only a stage.
 
@@ -135,31 +135,31 @@ class Stepper:
         return self.dispatcher.model
 
     def stage_table(self) -> list[dict[str, Any]]:
-        """What the log says of each stage, if the model is spread."""
+        """Return a row for the log about each pipeline stage. An undivided model has none."""
         return []
 
     def stage_layouts(self) -> list[Layout]:
-        """What each stage trains."""
+        """Return the layout of each stage's trainable weights."""
         return [self.dispatcher.flat.layout]
 
     def profile(self) -> ModelProfile:
-        """The sizes of the whole model's tensors, and its FLOPs."""
+        """Return the sizes of the whole model's tensors, and its FLOPs."""
         model = self.dispatcher.flat
         return profile_model(model.module, model.layout, self.dispatcher.sample_inputs())
 
     def own_part(self, group: Group) -> Group:
-        """The group with which this process's part of the model is aggregated."""
+        """Return the group over which this process's part of the model is aggregated."""
         return group
 
     def check_planning(self) -> None:
         """Raise `ConfigError` if the workers' times cannot be planned ahead."""
 
     def whole_round(self, play: Callable[[], tuple[Rows, RoundRecord]], clock: Clock) -> Rows:
-        """Call `play`, which runs a round on this part, and give the whole model's rows with their modelled time."""
+        """Run a round on this part by calling `play`. Return the whole model's rows, with their modelled time."""
         rows, record = play()
         rows["train"]["modelled_seconds"] = [clock.seconds(record)]
         return rows
 
     def whole_products(self, products: dict[str, object]) -> dict[str, object]:
-        """What to save for the whole model, from each part's. Only rank 0's result is used."""
+        """Merge the parts' products into those to save for the whole model. Only rank 0's result is used."""
         return products

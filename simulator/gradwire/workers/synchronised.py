@@ -11,7 +11,7 @@ from gradwire.workers.stepper import Stepper, Turns
 
 
 class SynchronisedStepper(Stepper):
-    """All the workers go through each layer together, each on a process of its own."""
+    """Runs all the workers through each layer together, each on a process of its own."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -33,7 +33,7 @@ class SynchronisedStepper(Stepper):
         self._sync.on_sum = self._count_statistics
 
     def gradients(self, turns: Turns) -> PerWorker[Tensor]:
-        """They are computed all at once and now, since a plugin might ask for only some of them."""
+        """Compute all the workers' gradients now, since a plugin might ask for only some of them."""
         _check_one_each(len(turns.group.ids), self.host.transport.size)
         eager = super().gradients(turns)
 

@@ -5,7 +5,7 @@ from gradwire.workers.stepper import Stepper
 
 
 class XLAStepper(Stepper):
-    """Steps as the eager one does, on a dispatcher whose passes are XLA graphs. Each process takes one chip."""
+    """The eager stepper on a dispatcher whose passes are XLA graphs. Each process uses one chip."""
 
     def most_processes(self) -> int:
         return max(chips(), 1)

@@ -1,4 +1,4 @@
-"""What every transport offers, and the one for a single process."""
+"""The interface of a transport, and the transport for a single process."""
 
 import os
 import pickle
@@ -15,11 +15,11 @@ from gradwire.timer import now
 
 T = TypeVar("T")
 
-_FRAME = 512  # most of what is shared fits in this many bytes, and then takes one exchange and not two
+_FRAME = 512  # bytes; most objects fit in this, and then take one exchange instead of two
 
 
 class Transport(ABC):
-    """Moves flat uint8 tensors, whose sizes the receiver learns from `all_gather_objects`."""
+    """Moves flat uint8 tensors between processes. Receivers learn the sizes through `all_gather_objects`."""
 
     name: str
     rank = 0
@@ -35,17 +35,17 @@ class Transport(ABC):
         return list(received.to(parts[0].device).split(list(sizes)))
 
     def all_gather(self, part: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Every rank's part, end to end. Rank r's has `sizes[r]` bytes."""
+        """Return all the ranks' parts, concatenated. Rank r's has `sizes[r]` bytes."""
         with self._blocked():
             return self._all_gather(part.to(self.device), sizes).to(part.device)
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """The library's own sum of float32 or float64 values, whose rounding depends on the ranks."""
+        """Sum float32 or float64 values with the library's all-reduce, whose rounding depends on the ranks."""
         with self._blocked():
             return self._all_reduce(values.to(self.device, copy=True)).to(values.device)
 
     def all_gather_objects(self, step: str, value: T) -> list[T]:
-        """Return every rank's value. Each collective opens with this, so ranks at different steps find out."""
+        """Return every rank's value, or raise if the ranks differ in `step`. Each collective starts with this."""
         if self.size == 1:
             return [value]
         message = pickle.dumps((step, value))
@@ -78,7 +78,7 @@ class Transport(ABC):
         return results
 
     def divided(self, teams: Sequence[int]) -> "Transport":
-        """The ranks that are in this one's team, where rank r's is `teams[r]`. Every rank calls this."""
+        """Return a transport over the ranks in this rank's team. Rank r is in `teams[r]`. Every rank calls this."""
         if len(set(teams)) == 1:
             return self
         team = Alone() if len(set(teams)) == self.size else self._divided(teams)
@@ -90,7 +90,7 @@ class Transport(ABC):
         os._exit(code)
 
     def close(self) -> None:  # noqa: B027
-        """Leave the job in good order."""
+        """Shut the transport down cleanly."""
 
     def _divided(self, teams: Sequence[int]) -> "Transport":
         raise TransportError("these processes cannot be divided into teams.")
@@ -124,7 +124,7 @@ class Transport(ABC):
 
 
 class Alone(Transport):
-    """One process, which hosts every worker."""
+    """The transport of a single process, which hosts every worker."""
 
     name = "none"
 

@@ -1,4 +1,4 @@
-"""torch.distributed: gloo on the CPU, NCCL on CUDA."""
+"""The transport over torch.distributed: gloo on the CPU, NCCL on CUDA."""
 
 import atexit
 import os
@@ -25,7 +25,7 @@ _PROBE_TAG = _TAG + 1  # nothing is ever sent with it
 
 
 class Distributed(Transport):
-    """A process group that has been started; by default, all the ranks."""
+    """A transport over a process group that is already started. The default group has all the ranks."""
 
     name = "torch"
 
@@ -59,7 +59,7 @@ class Distributed(Transport):
 
     @classmethod
     def start_over(cls, outer: Transport, device: torch.device | str) -> Self:
-        """Start among the ranks of another transport, which carries the address of rank 0's store."""
+        """Start the process group on the ranks of `outer`, which distributes the address of rank 0's store."""
         hosts = outer.all_gather_objects("finding the hosts", socket.gethostname())
         host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
         server = dist.TCPStore(host, 0, outer.size, True, wait_for_workers=False) if outer.rank == 0 else None
@@ -76,13 +76,13 @@ class Distributed(Transport):
 
     def close(self) -> None:
         if self.group is None and dist.is_initialized():
-            # gloo's threads need the interpreter to let go of their last work, and abort if it is ending.
+            # gloo's threads need the interpreter to release their last work, and abort if it is exiting.
             time.sleep(0.1)
             dist.destroy_process_group()
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """For calls of the library on `group` that wait for the other ranks."""
+        """Wrap a blocking torch.distributed call on `group`: time it, and raise `LostContact` if a rank is lost."""
         with self._blocked(), self._connected():
             yield
 
@@ -107,8 +107,9 @@ class Distributed(Transport):
         return received
 
     def _pairwise(self, parts: Sequence[Tensor], places: Sequence[Tensor]) -> None:
-        """Ask to receive before sending. gloo's own all-to-all sends first, so its request queues behind
-        its data, and the two directions of a slow link take turns: up to twice the time.
+        """Run an all-to-all as point-to-point messages, posting the receives before the sends.
+
+        gloo's own sends first, so its requests queue behind its data. That can double the time on a slow link.
         """
         group = self.group or dist.group.WORLD
         assert group
@@ -136,9 +137,9 @@ class Distributed(Transport):
             raise LostContact(f"lost contact with another rank ({cause}).") from None
 
     def _is_cut(self, error: RuntimeError) -> bool:
-        """Whether the error came from a broken connection.
+        """Return whether the error came from a broken connection.
 
-        gloo's errors are all of one type. But it refuses at once to wait for a rank whose connection has closed.
+        gloo's errors all have one type, so this posts a receive from each rank. That fails at once if it is closed.
         """
         group = self.group or dist.group.WORLD
         if self.device.type != "cpu" or not group:

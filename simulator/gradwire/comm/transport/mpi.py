@@ -1,4 +1,4 @@
-"""MPI through mpi4py. Only bytes travel: MPI's reductions are unsafe on narrow types."""
+"""The transport over MPI, through mpi4py. It sends raw bytes, as MPI's reductions are unsafe on narrow types."""
 
 import os
 import time
@@ -21,7 +21,7 @@ _ADVICE = (
 
 
 class MPITransport(Transport):
-    """A communicator's ranks."""
+    """A transport over the ranks of an MPI communicator."""
 
     name = "mpi"
 
@@ -31,7 +31,7 @@ class MPITransport(Transport):
 
     @classmethod
     def start(cls, launcher: Launcher | None) -> Self:
-        """All the ranks of the job, after checking that the library sees what the launcher started."""
+        """Return a transport over all the job's ranks, after checking that MPI and the launcher agree on them."""
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
@@ -89,7 +89,7 @@ def _pieces(data: Tensor) -> Sequence[Tensor]:
 
 
 def _finish(requests: list[Any]) -> None:
-    """Wait without holding on to the core: MPI's own wait spins, and starves ranks that share it."""
+    """Wait for the requests while yielding the core. MPI's own wait spins, and starves ranks that share the core."""
     start = time.perf_counter()
     while requests and not requests[0].Testall(requests):
         if time.perf_counter() - start < 0.002:

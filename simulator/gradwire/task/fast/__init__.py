@@ -1,4 +1,4 @@
-"""Faster ways to the same mathematics on a CPU. Rules on the model choose them, and never a timing."""
+"""Faster CPU forms of PyTorch operations. They are chosen by fixed rules about the model, never by timing."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The modules of compiled loops import numba, so they wait until they are first used."""
+        """Import a module of compiled loops on first use, since it imports numba."""
         if name not in ("batchnorm_loops", "perceptron_steps", "products", "sparse_loops", "winograd_loops"):
             raise AttributeError(name)
         with paused():

@@ -12,7 +12,7 @@ _LANES = 16
 
 
 def suits(x: Tensor, vectors: tuple[Tensor | None, ...]) -> bool:
-    """Whether `Normalise` is the faster way, given the layer's parameters and running statistics."""
+    """Return whether `Normalise` applies and is faster. `vectors` are the layer's parameters and statistics."""
     return (
         x.dim() == 4
         and x.numel() >= max(_FEWEST_ENTRIES, 2 * x.shape[1])
@@ -54,7 +54,7 @@ class Normalise(torch.autograd.Function):
 
 
 class Rectify(torch.autograd.Function):
-    """The ReLU of what `Normalise` gave. Its backward pass does both, so the gradient between is never stored."""
+    """ReLU on the output of `Normalise`. Its backward pass covers both, so no gradient is stored between them."""
 
     @staticmethod
     def forward(
@@ -74,7 +74,7 @@ class Rectify(torch.autograd.Function):
 
 
 def rectified(y: Tensor, inplace: bool) -> Tensor | None:
-    """The ReLU of `y`, if that comes straight from `Normalise` and nothing waits for its gradient."""
+    """Return the fused ReLU of `y`, or None unless `y` comes from `Normalise` and nothing needs its gradient."""
     node: Any = y.grad_fn
     if getattr(node, "_forward_cls", None) is not Normalise or y._backward_hooks or y.retains_grad:
         return None
@@ -83,7 +83,7 @@ def rectified(y: Tensor, inplace: bool) -> Tensor | None:
 
 
 def _gradients(context: Any, x: Tensor, weight: Tensor, g: Tensor, z: Tensor | None) -> tuple[Tensor, ...]:
-    """By the input, the weight and the bias. `z` is the output of the ReLU, if there is one."""
+    """Return the gradients of the input, the weight and the bias. `z` is the ReLU's output, if there is one."""
     if torch.is_grad_enabled():  # a gradient that will itself be differentiated
         saved = (x, weight, None, None, *context.statistics, True, context.eps, [True] * 3)
         return tuple(torch.ops.aten.native_batch_norm_backward(g if z is None else g * (z > 0), *saved))

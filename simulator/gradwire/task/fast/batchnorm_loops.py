@@ -13,7 +13,7 @@ _AHEAD = 1024  # floats
 
 @subroutine
 def _stretch(channels: int) -> int:
-    """How many entries are taken at a time: whole rows, which stay in the nearest cache."""
+    """Return how many entries to process at a time: as many whole rows as stay in the L1 cache."""
     return channels * min(max(4096 // channels, 16), 128)
 
 
@@ -29,7 +29,7 @@ def forward(
     momentum: float,
     eps: float,
 ) -> None:
-    """`statistics` gets each channel's mean, and the reciprocal of its deviation."""
+    """Normalise `x` into `y`. `statistics` gets each channel's mean and inverse standard deviation."""
     count, channels = x.shape
     sums, parts = np.zeros((2, channels)), np.empty((2, channels), np.float32)
     for start in range(0, x.size, _stretch(channels)):
@@ -67,7 +67,7 @@ def forward(
 def backward(
     dx: Array, dweight: Array, dbias: Array, g: Array, z: Array, x: Array, statistics: Array, weight: Array
 ) -> None:
-    """Unless `z` is empty, `g` counts only where it is positive."""
+    """Compute `dx`, `dweight` and `dbias`. If `z` is not empty, `g` counts only where `z` is positive."""
     count, channels = x.shape
     sums, parts = np.zeros((2, channels)), np.empty((3, channels), np.float32)
     for start in range(0, x.size, _stretch(channels)):

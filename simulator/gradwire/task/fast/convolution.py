@@ -1,4 +1,4 @@
-"""The choice among faster ways to a 3×3 convolution of stride 1, and to its gradients."""
+"""A faster 3×3 convolution of stride 1, which chooses between Winograd, sparse loops and PyTorch."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _SAMPLE = 4096
 
 
 def suits(x: Tensor, weight: Tensor, padding: int) -> bool:
-    """Whether `Convolution` is the faster way."""
+    """Return whether `Convolution` applies to these tensors and is faster than PyTorch."""
     if x.dim() != 4 or weight.shape[1:] != (x.shape[1], 3, 3) or min(x.shape[2:]) + 2 * padding < 3:
         return False
     outputs, inputs = weight.shape[:2]
@@ -41,12 +41,12 @@ class Convolution(torch.autograd.Function):
         context.padding = padding
         if x.dtype == torch.bfloat16:
             return F.conv2d(x, weight, bias, padding=padding)
-        return _first(winograd.forward(_last(x), weight, bias, padding))
+        return _channels_first(winograd.forward(_channels_last(x), weight, bias, padding))
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)  # type: ignore[untyped-decorator]
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """Autocast would be in force if the model took a gradient within its forward pass."""
+        """Return the gradients. Autocast is turned off, as a model may take a gradient in its forward pass."""
         (x, weight), padding, needed = context.saved_tensors, context.padding, context.needs_input_grad
         g, by_x, by_bias = gradients[0], needed[1], any(needed[3:])
         sparse = _is_sparse(g)
@@ -57,23 +57,23 @@ class Convolution(torch.autograd.Function):
             )
             return (None, *found)[: len(needed)]
         if sparse:
-            of_x, of_weight, of_bias = _skipping_zeros(_last(x), weight, _last(g), padding)
+            of_x, of_weight, of_bias = _skipping_zeros(_channels_last(x), weight, _channels_last(g), padding)
         else:
-            of_x, of_weight = winograd.backward(_last(x), weight, _last(g), padding, by_x)
+            of_x, of_weight = winograd.backward(_channels_last(x), weight, _channels_last(g), padding, by_x)
             of_bias = g.sum((0, 2, 3)) if by_bias else g
-        found = (None, _first(of_x), of_weight, of_bias)
+        found = (None, _channels_first(of_x), of_weight, of_bias)
         return tuple(gradient if wanted else None for gradient, wanted in zip(found, needed, strict=False))
 
 
 def _is_sparse(g: Tensor) -> bool:
-    """Judged by some rows in the middle of the first image. The result is right either way."""
+    """Guess whether `g` is sparse from the first image's middle rows. A wrong guess only costs time."""
     middle, rows = g.shape[2] // 2, max(_SAMPLE // (g.shape[1] * g.shape[3]) // 2, 1)
     sample = g[0, :, max(middle - rows, 0) : middle + rows]
     return bool(sample.count_nonzero() <= _MOST_DENSITY * sample.numel())
 
 
 def _skipping_zeros(x: Tensor, weight: Tensor, g: Tensor, padding: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients by the input, the weights and the bias, from the entries of `g` that are not zero."""
+    """Return the gradients of the input, the weights and the bias, using only the nonzero entries of `g`."""
     outputs, inputs = weight.shape[:2]
     x = F.pad(x, (0, 0, 1, 1, 1, 1)).contiguous() if padding else x
     filters = (
@@ -85,10 +85,10 @@ def _skipping_zeros(x: Tensor, weight: Tensor, g: Tensor, padding: int) -> tuple
     return of_x[:, 1:-1, 1:-1].contiguous() if padding else of_x, of_weight, of_bias
 
 
-def _last(images: Tensor) -> Tensor:
+def _channels_last(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).float().contiguous()
 
 
-def _first(images: Tensor) -> Tensor:
-    """With the channels as the second axis again. It is no view, which the model could not change in place."""
+def _channels_first(images: Tensor) -> Tensor:
+    """Move the channels back to axis 1. The result is detached, since the model could not modify a view in place."""
     return images.permute(0, 3, 1, 2).detach()

@@ -34,7 +34,7 @@ class Perceptron:
 
     @classmethod
     def of(cls, model: FlatModel, inputs: Tensor, batch_size: int) -> Self | None:
-        """None unless the model's code can do nothing else, and a forward pass shows it to be such a chain."""
+        """Return a `Perceptron`, or None unless the model's code and a trial pass show only linear layers and ReLUs."""
         module = model.module
         if (
             batch_size > _MOST_ROWS
@@ -102,7 +102,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a hook would run in a step of this model."""
+    """Return whether a PyTorch hook would run in a training step of this model."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return (
         any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
@@ -112,7 +112,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def _is_simple(layer: nn.Module) -> bool:
-    """Whether a layer does the same on every call: it has no branches and no side effects."""
+    """Return whether a layer does the same on every call, with no branches and no side effects."""
     if "forward" in vars(layer):
         return False
     if type(layer) in _LAYERS:

@@ -38,7 +38,7 @@ def take_steps(
     order: Array,
     lr: float,
 ) -> tuple[float, float, float]:
-    """Column k of `inputs` is the first layer's input `order[k]`. `table` is as in `Perceptron`."""
+    """Run the steps of `Perceptron.train`. Column k of `inputs` is the first layer's input `order[k]`."""
     weights, sums = update, np.zeros(3)  # the update is worked out in place, at the end
     for k in range(len(start)):
         weights[k] = start[k]

@@ -77,7 +77,7 @@ def add_product(out: Array, a: Array, b: Array, scale: float) -> None:
 
 @subroutine
 def _factors(a: Array, r: int, s: int, factor: np.float32) -> tuple[object, ...]:
-    """Five entries of a row, scaled and each in a vector; zero past the row's end."""
+    """Return five scaled entries of row `r`, each splatted to a vector. Entries past the row's end are zero."""
     zero, left = np.float32(0), a.shape[1] - s
     return (
         splat(factor * a[r, s]),

@@ -32,7 +32,7 @@ Factors = tuple[Tensor, Tensor, Tensor]  # weights, and the two matrices whose p
 
 
 class Rewrites(TorchFunctionMode):
-    """In force during a forward pass that will be differentiated."""
+    """A torch function mode that applies the rewrites. Enter it for a forward pass that will be differentiated."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Rewrites(TorchFunctionMode):
 
     @contextmanager
     def factoring(self, factors: list[Factors]) -> Iterator[None]:
-        """In a backward pass within this, large linear layers add their gradients to `factors`, never formed."""
+        """Make large linear layers append their weight gradient's two factors to `factors`, and not multiply them."""
         self.factors = factors
         try:
             yield
@@ -84,7 +84,7 @@ class Rewrites(TorchFunctionMode):
         return y
 
     def _max_pool(self, y: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        """ReLU and the maximum commute. Pooling first leaves the backward pass a fraction of the entries."""
+        """Pool before the preceding ReLU. The two commute, and the backward pass then handles fewer entries."""
         if not self._rectified or self._rectified[1] is not y:
             return None
         # The model may yet change the ReLU's input, or the result, in place. Pooling needs only the shape of
@@ -188,7 +188,7 @@ def _convolution(
 
 
 def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    """Each entry takes 8 random bits if they give `p` exactly and otherwise 32, where PyTorch draws 64."""
+    """Apply dropout with 8 random bits per entry if they give `p` exactly, and otherwise 32. PyTorch draws 64."""
     if not (training and isinstance(p, float) and 0 < p < 1 and x.is_floating_point() and x.numel()):
         return None
     kind = torch.int8 if (256 * p).is_integer() else torch.int32
@@ -202,14 +202,14 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = F
 
 
 def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor | None:
-    """Give the gradient back with its channels last too, or each layer below would work across two layouts."""
+    """Keep the gradient of `flatten`'s input channels_last, or each layer below would mix two layouts."""
     if x.dim() == 4 and (start_dim, end_dim) == (1, -1) and x.grad_fn and not x.is_contiguous():
         x.register_hook(lambda g: g if g is None else g.contiguous(memory_format=torch.channels_last))
     return None
 
 
 def _slices(x: Tensor, index: object) -> Tensor | None:
-    """The same view, but its gradient is made in one step, and with its channels last as the input's are."""
+    """Slice a channels_last tensor so that its gradient is built in one step and is also channels_last."""
     if not (x.dim() == 4 and x.grad_fn and type(index) is tuple and all(type(i) is slice for i in index)):
         return None
     if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
@@ -219,8 +219,10 @@ def _slices(x: Tensor, index: object) -> Tensor | None:
 
 
 def _is_plain(x: object) -> bool:
-    """Whether this is an ordinary tensor in ordinary autograd. Activation checkpointing, for one, would
-    repeat the forward pass without the rewrites."""
+    """Return whether this is an ordinary CPU tensor under ordinary autograd.
+
+    Activation checkpointing, for example, is excluded: it would repeat the forward pass without the rewrites.
+    """
     return (
         isinstance(x, Tensor)
         and type(x) in (Tensor, nn.Parameter)

@@ -75,32 +75,32 @@ def _fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 @_operation(Vector)
 def splat(builder: Any, value: Any) -> Any:
-    """splat(value): the value in every lane."""
+    """splat(value): return a vector with the value in every lane."""
     return _splat(builder, value)
 
 
 @_operation(Vector)
 def load(builder: Any, array: Any, index: Any) -> Any:
-    """load(array, index)."""
+    """load(array, index): return the vector at `index`."""
     return builder.load(_at(builder, array, index), align=4)
 
 
 @_operation(Vector)
 def load_if(builder: Any, array: Any, index: Any, wanted: Any) -> Any:
-    """load_if(array, index, wanted): zeros unless it is wanted. It does not branch."""
+    """load_if(array, index, wanted): load a vector if `wanted`, or else zeros, without branching."""
     zeros = cgutils.global_constant(builder, "zeros", _VECTOR(None))
     return builder.load(builder.select(wanted, _at(builder, array, index), zeros), align=4)
 
 
 @_operation(types.none)
 def store(builder: Any, array: Any, index: Any, vector: Any) -> None:
-    """store(array, index, vector)."""
+    """store(array, index, vector): write the vector at `index`."""
     builder.store(vector, _at(builder, array, index), align=4)
 
 
 @_operation(types.none)
 def prefetch(builder: Any, array: Any, index: Any) -> None:
-    """prefetch(array, index): into the second cache. The index may be out of range."""
+    """prefetch(array, index): prefetch into the L2 cache. The index may be out of range."""
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     address = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
@@ -115,7 +115,7 @@ def add_times(builder: Any, total: Any, a: Any, b: Any) -> Any:
 
 @_operation(types.float32)
 def lane_sum(builder: Any, vector: Any) -> Any:
-    """lane_sum(vector)."""
+    """lane_sum(vector): return the sum of the lanes."""
     for step in (8, 4, 2, 1):
         partners = ir.VectorType(_INDEX, LANES)([lane ^ step for lane in range(LANES)])
         vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, partners))
@@ -137,13 +137,13 @@ def nonzero_lanes(builder: Any, vector: Any) -> Any:
 
 @_operation(types.int64)
 def lowest_bit(builder: Any, bits: Any) -> Any:
-    """lowest_bit(bits): its position."""
+    """lowest_bit(bits): return the position of the lowest set bit."""
     return builder.cttz(bits, ir.IntType(1)(1))
 
 
 def _block_product(transposed: bool) -> Any:
     def emit(builder: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, n: Any, m: Any) -> None:
-        """Of blocks that lie end to end from these indices, with j below m and i below n:
+        """Emit products of blocks that are stored consecutively from the given indices, for j < m and i < n.
 
         `multiply` sets C[j] = Σ A[i] B[j n + i], and `add_transposed` adds A[i]ᵀ B[j] to C[j n + i].
         """

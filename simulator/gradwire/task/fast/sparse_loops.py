@@ -12,7 +12,7 @@ _STRIP = 3 * LANES  # a filter's row, three pixels of channels, is a whole numbe
 def backward(dx: Array, dw: Array, db: Array, x: Array, w: Array, g: Array) -> None:
     """Set `dx`, and add to `dw` and `db`. There is no padding, and images have their channels last.
 
-    The filters `w` are by row, strip and output. Taken a strip at a time, they stay in the nearest cache.
+    The filters `w` are indexed by row, strip and output. One strip at a time stays in the L1 cache.
     """
     _, rows, columns, outputs = g.shape
     _, height, width, inputs = x.shape

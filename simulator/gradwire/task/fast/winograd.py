@@ -20,7 +20,7 @@ _FLIPPED = _TRANSFORM.flip(1)
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """The convolution."""
+    """Return the convolution of `x` with `weight`, plus `bias`."""
     images, height, width, _ = x.shape
     y = x.new_empty(images, height + 2 * padding - 2, width + 2 * padding - 2, len(weight))
     bias = x.new_zeros(len(weight)) if bias is None else bias.contiguous()
@@ -29,10 +29,10 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Ten
 
 
 def backward(x: Tensor, weight: Tensor, g: Tensor, padding: int, by_x: bool) -> tuple[Tensor, Tensor]:
-    """The gradients by the input, if asked for, and by the weights.
+    """Return the gradients of the input (only computed if `by_x`) and of the weights.
 
-    The first is the convolution of `g` with the flipped filters. The second is that convolution's own gradient
-    by its filters, so one pass that transforms `g` gives both.
+    The first is the convolution of `g` with the flipped filters. The second is that convolution's own gradient with
+    respect to its filters, so one pass that transforms `g` gives both.
     """
     outputs, inputs = weight.shape[:2]
     of_x, of_points = torch.empty_like(x), x.new_zeros(16, outputs * inputs)
@@ -53,6 +53,6 @@ def _convolve(y: Tensor, x: Tensor, u: Tensor, bias: Tensor, du: Tensor, z: Tens
 
 @lru_cache(64)
 def _places(images: int, rows: int, columns: int) -> Tensor:
-    """Each tile's image, row and column. Those that fill up the last 16 lie outside the image."""
+    """Return each tile's image, row and column, padded to a multiple of 16 with tiles outside the image."""
     places = torch.cartesian_prod(torch.arange(images), torch.arange(0, rows, 2), torch.arange(0, columns, 2))
     return torch.cat([places, torch.tensor([0, rows + 4, 0]).repeat(-len(places) % _LANES, 1)])

@@ -14,7 +14,7 @@ _POINTS = 16
 
 @subroutine
 def _stride(channels: int) -> int:
-    """From one point to the next in scratch memory. The gap keeps them out of each other's cache sets."""
+    """Return the distance between points in scratch memory, padded so that they use different cache sets."""
     return (channels + 1) * LANES
 
 
@@ -112,7 +112,7 @@ def _spread_outputs(m: Array, z: Array, places: Array, first: int) -> None:
 
 @subroutine
 def _fetch_ahead(x: Array, places: Array, tile: int) -> None:
-    """Have memory deliver a tile's worth of the rows to come, while the processor multiplies."""
+    """Prefetch a tile's worth of the coming rows while the processor multiplies."""
     image, row, column = places[tile, 0], places[tile, 1], places[tile, 2]
     pixel = (image * x.shape[1] + row + 3) * x.shape[2] + 2 * column + 4 * LANES
     for at in range(pixel * x.shape[3], (pixel + 4) * x.shape[3], LANES):
@@ -132,9 +132,9 @@ def convolve(
     v: Array,
     m: Array,
 ) -> None:
-    """y = Aᵀ (Σ U ⊙ V) A + bias, unless `u` is empty; and unless `du` is, it gains the gradient of Σ y z by U.
+    """Set y = Aᵀ (Σ U ⊙ V) A + bias, and add ∂(Σ y z)/∂U to `du`. An empty `u` or `du` skips its part.
 
-    The transformed filters `u` and `du` are by point, 16 outputs, input, and output within those 16.
+    The transformed filters `u` and `du` are indexed by point, block of 16 outputs, input, and output in the block.
     """
     inputs, outputs = x.shape[3], z.shape[3]
     v_step, m_step, u_step = _stride(inputs), _stride(outputs), inputs * outputs
