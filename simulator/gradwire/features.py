@@ -3,6 +3,7 @@
 from gradwire.models import Model
 from gradwire.models.pretrained.freezing import frozen_head
 from gradwire.plugins.hook import Hook
+from gradwire.rounds.personal import SavePersonal
 from gradwire.rounds.server import Server
 from gradwire.settings.settings import Settings
 from gradwire.task.dispatcher import Dispatcher
@@ -34,6 +35,8 @@ def hooks_for(server: Server, table: Model | None) -> list[Hook]:
     hooks: list[Hook] = [settings.evolution] if settings.evolution else []
     if head := frozen_head(server.model.module):
         hooks.append(Backbone(server, head, table.unfreeze_after if table else None))
+    if settings.personal:
+        hooks.append(SavePersonal())
     if settings.keep_best:
         hooks.append(KeepBest())
     return [*hooks, *settings.hooks]

@@ -19,6 +19,7 @@ from gradwire.models import Model
 from gradwire.plugins.hook import Hook
 from gradwire.randomness import numpy_rng
 from gradwire.rounds.evaluation import Evaluator
+from gradwire.rounds.hooks import Hooks
 from gradwire.rounds.round import Round
 from gradwire.rounds.server import Server
 from gradwire.settings.settings import Settings
@@ -84,10 +85,9 @@ class Simulation(Round):
             self.server = Server(self.stepper)
             super().__init__(self.server)
             self.evaluator = Evaluator(self.stepper)
-            self.unsaved: set[str] = set()  # the products that hooks have asked to have written at once
-            self._hooks = hooks_for(self.server, table)
-            for hook in self._hooks:
-                hook.attach(self)
+            self.unsaved: dict[str, object] = {}  # the files that hooks want written at once
+            self._hooks = Hooks(self, hooks_for(self.server, table))
+            self._hooks.call("attach")
         self.clock = self.server.clock
         self._play = partial(self.server.play_round, partial(settings.algorithm.round, Round(self.server)))
 
@@ -98,34 +98,31 @@ class Simulation(Round):
 
     def step(self) -> Rows:
         """Run the next round, and give its rows for the log's `train`, `collectives` and `messages` tables."""
+        if self._hooks.calling:
+            raise RuntimeError("a hook cannot run a round")
         with self._reproducible():
-            for hook in self._hooks:
-                hook.before_round(self)
+            self._hooks.call("before_round")
             start = perf_counter()
             rows = self.stepper.whole_round(self._play, self.clock)
             rows["train"]["seconds"] = [perf_counter() - start]
             self.timer.add("round", rows["train"]["seconds"][0])
-            for hook in self._hooks:
-                hook.after_round(self, rows)
+            self._hooks.call_with_rows("after_round", rows, "train")
         return rows
 
     def evaluate(self) -> Rows:
         """Test the model, and give the rows for the log's `eval` table and, on request, `clients`."""
         with self._reproducible():
-            for hook in self._hooks:
-                hook.before_evaluation(self)
+            if self._hooks.calling:  # a hook's own evaluation is not one of the run's
+                return self.evaluator.rows()
+            self._hooks.call("before_evaluation")
             rows = self.evaluator.rows()
-            for hook in self._hooks:
-                hook.after_evaluation(self, rows)
+            self._hooks.call_with_rows("after_evaluation", rows, "eval")
         return rows
 
     def products(self) -> dict[str, object]:
         """Return the objects that a finished run saves, by file name. Every process calls this."""
         products: dict[str, object] = {"model.pt": self.dispatcher.state_dict()}
-        if self.settings.personal:
-            products["personal.pt"] = self.evaluator.personal_state()
-        for hook in self._hooks:
-            products |= hook.products(self)
+        self._hooks.add_products(products)
         return self.stepper.whole_products(products)
 
     def state_of(self, hook: Hook) -> dict[str, Any]:
@@ -134,13 +131,13 @@ class Simulation(Round):
         name = hook.state_name or f"hook {own.index(True) if any(own) else type(hook).__name__}"
         return self.host.server_state.setdefault(name, {})
 
-    def stop(self) -> None:
-        """End the run after the current round, and count it as finished."""
-        self.server.stopped = True
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Add a column to the row of the round or the evaluation that a hook is called for."""
+        self._hooks.logged[name] = float(value)
 
-    def save_now(self, name: str) -> None:
-        """Have one of a hook's products written at once, and not only when the run finishes."""
-        self.unsaved.add(name)
+    def stop(self) -> None:
+        """End the run as finished. A round that has begun is completed."""
+        self.server.stopped = True
 
     def _reproducible(self) -> AbstractContextManager[None]:
         return reproducible(self.host.device, self.settings.threads)

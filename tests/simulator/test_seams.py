@@ -1,5 +1,6 @@
 """A hook, a task and a stepper from outside the engine each attach without a change to it."""
 
+import math
 import platform
 import shutil
 import sys
@@ -9,14 +10,18 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire import Algorithm, ConfigError, Round, Settings, Simulation
+from gradwire import Algorithm, ConfigError, Hook, Round, Settings, Simulation, read_log
 from gradwire.data import Source
 from gradwire.task.metrics import Metric
 from gradwire.task.task import Task
 from gradwire.testing.folders import differences
 from gradwire.workers.stepper import Stepper
-from gradwire_experiments import run
+from gradwire_experiments import run, run_sweep
+from gradwire_experiments.report import comparison
+from gradwire_experiments.report.curves import curve
+from gradwire_experiments.report.runs import read_runs
 from launching import Job
+from pipeline_cases import MLP
 from places import SUPPORT
 from quadratics import path, simulate
 from report_logs import report
@@ -53,6 +58,103 @@ def test_seeds_that_stop_in_different_rounds_are_reported(tmp_path):
     assert len({len(log.tables["train"]["round"]) for log in logs}) > 1
     (row,) = report(tmp_path)[0].values()
     assert row["mean"] == pytest.approx(sum(log.tables["eval"]["top1_accuracy"][-1] for log in logs) / 3)
+
+
+def test_a_curve_ends_at_the_mean_of_its_seeds_wherever_they_stopped(tmp_path):
+    sweep = SMALL | {"hooks": BOTH[1:], "rounds": 40, "sweep": {"seed": [0, 1, 2], "hooks.0.least": [0.03]}}
+    outcomes = run_sweep(sweep, ["hooks.0.patience=1"], out=tmp_path, procs=1)
+    tested = [read_log(each.folder).tables["eval"] for each in outcomes]
+    compared = comparison.compare(read_runs([tmp_path]))
+    line = curve(compared, compared.methods[0], "evaluations", "cross_entropy_loss")
+    assert (
+        line.x["round"][-1]
+        == max(len(own["round"]) for own in tested)
+        > min(len(own["round"]) for own in tested)
+    )
+    assert line.mean[-1] == pytest.approx(sum(own["cross_entropy_loss"][-1] for own in tested) / 3)
+
+
+@dataclass(frozen=True)
+class Meddler(Hook):
+    """It scores a model of zeros after each round, and leaves that model at the end."""
+
+    def after_round(self, sim, rows):
+        weights = sim.model.weights.clone()
+        sim.model.weights.zero_()
+        sim.log("zeros_loss", sim.evaluate()["eval"]["cross_entropy_loss"][0])
+        sim.model.weights.copy_(weights)
+        rows["train"]["norm"] = [weights.norm()]
+
+    def products(self, sim):
+        return {"model.pt": sim.model.weights.zero_()}
+
+
+def test_what_a_hook_evaluates_and_saves_leaves_the_run_and_its_best_model_alone(tmp_path):
+    table = SMALL | {"keep_best": True, "algorithm": {"lr": 50}}  # so that zeros would be the best
+    plain, hooked = run(table, out=tmp_path / "a"), run(table | {"hooks": [Meddler()]}, out=tmp_path / "b")
+    for name in ("model.pt", "best.pt"):
+        torch.testing.assert_close(
+            *(torch.load(log.folder / name) for log in (plain, hooked)), rtol=0, atol=0
+        )
+    assert list(hooked.tables["best"]["round"]) == list(plain.tables["best"]["round"])
+    assert list(hooked.tables["train"]["zeros_loss"]) == pytest.approx([math.log(2)] * 8)
+    assert hooked.tables["train"]["norm"].all() and not torch.load(hooked.folder / "model-2.pt").any()
+
+
+class WithArguments(Hook):
+    def __init__(self, at):
+        self.at = at
+
+
+class Counts(Hook):
+    def before_round(self, sim):
+        self.count = getattr(self, "count", 0) + 1
+
+
+class LogsNoList(Hook):
+    def after_round(self, sim, rows):
+        rows["train"]["mine"] = 1.5
+
+
+class KeepsAnObject(Hook):
+    def before_round(self, sim):
+        sim.state_of(self)["mine"] = object()
+
+
+@pytest.mark.parametrize(
+    ("hook", "problem"),
+    [
+        (WithArguments(2), "WithArguments has options, so it needs @dataclass"),
+        (Counts(), r"Counts sets self\.count, which a resumed run would not have"),
+        (LogsNoList(), r'LogsNoList must make rows\["train"\]\["mine"\] a list'),
+        (KeepsAnObject(), r"The state of KeepsAnObject\['mine'\] holds"),
+    ],
+)
+def test_what_a_log_or_a_checkpoint_would_lose_is_refused_in_the_first_round(hook, problem):
+    with pytest.raises((ConfigError, TypeError), match=problem):
+        simulate([[(1, 8)]], hooks=[hook]).step()
+
+
+def test_a_pipeline_takes_only_hooks_that_do_not_read_the_model(tmp_path):
+    with pytest.raises(ConfigError, match=r"pipeline: .*EMA.*reads_model = False"):
+        run(MLP | {"hooks": BOTH}, out=tmp_path)
+    log = run(MLP | {"hooks": BOTH[1:], "eval_every": 1, "rounds": 9}, out=tmp_path)
+    assert log.attributes["message"] == "a hook stopped it after round 5 of 9."
+
+
+def test_a_sweep_of_hooks_is_named_for_them_and_may_move_with_their_file(tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir()
+    shutil.copy(HOOKS, tmp_path / "a/mine.py")
+    sweep = SMALL | {"sweep": {"hooks": [[], ["mine.py:EMA"], [{"name": "mine.py:EMA", "decay": 0.9}]]}}
+    for _ in range(2):
+        monkeypatch.chdir(folder := next(tmp_path.iterdir()))
+        outcomes = run_sweep(sweep, out="out", procs=1)
+        assert [(each.folder.name, each.status) for each in outcomes] == [
+            (name, "finished") for name in ("hooks=none", "EMA", "EMA-decay=0.9")
+        ]
+        labels = list(report("out")[0])
+        folder.rename(tmp_path / f"{folder.name}b")
+    assert labels == ["dense (hooks=none)", "dense (hooks=EMA, decay=0.5)", "dense (hooks=EMA, decay=0.9)"]
 
 
 def test_a_run_is_stale_once_its_hooks_file_has_changed(tmp_path):
@@ -149,6 +251,6 @@ finally:
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_the_command_tunes_the_allocator_and_the_library_does_not(tmp_path):
     library, _, command = (
-        Job("alone", 1, sys.executable, "-c", ALLOCATOR, tmp_path).succeeds().out.splitlines()
+        Job("alone", 1, sys.executable, "-c", ALLOCATOR, tmp_path, fresh=True).succeeds().out.splitlines()
     )
     assert (library, command) == ("True", "False")

@@ -45,7 +45,7 @@ class Wayward(SGD):
         if (
             sim.round == 3
             and not os.environ.get("MENDED")
-            and sim.host.transport.rank == sim.host.transport.size - 1
+            and sim.dispatcher.transport.rank == sim.dispatcher.transport.size - 1
         ):
             if self.fault == "raise":
                 raise ZeroDivisionError("planted")

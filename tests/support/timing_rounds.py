@@ -39,6 +39,6 @@ def seconds(clock, *collectives, number=1, **fields):
 
 def prices(clock, *collectives, **fields):
     """The sum of the collectives' prices, and the bytes that cross the links."""
-    passages = clock.timeline(Rounds.of(RoundRecord(1, list(collectives), **fields))).passages
+    passages = clock.timeline(Rounds.of(RoundRecord(1, list(collectives), **fields))).collective_times
     total = sum((passage.price for passage in passages[1:]), passages[0].price)
     return total.seconds.item(), total.link_bytes.item()

@@ -10,6 +10,8 @@ from gradwire import BelowOne, Count, Hook, NonNegative
 class EarlyStopping(Hook):
     """Stop once the test loss has not fallen by `least` in `patience` evaluations."""
 
+    reads_model = False
+
     patience: Count = 2
     least: NonNegative = 0.0
 

@@ -44,6 +44,9 @@ class Edit:
     def _change(self, table: dict[str, Any], holder: Key, prefix: str, changes: Mapping[str, Any]) -> None:
         for key, (*tables, last) in in_order(changes):
             parent, own, place = table, holder, prefix
+            if len(tables) > 1 and tables[0].lower() == "hooks":
+                place, tables = f"hooks.{tables[1]}.", tables[2:]
+                parent, own = _hook_table(table, key.split(".")[1]), schema_of(holder, table).key("hooks")
             for name in tables:
                 name, own = registry.match(name, parent) or name, schema_of(own, parent).key(name)
                 inner = parent.setdefault(name, {})
@@ -120,6 +123,19 @@ def dropped(
             inner = spelt_out(key, new[own]) if isinstance(new[own], str) else new[own]
             if isinstance(inner, Mapping) and str(new[own]).lower() != "none":
                 yield from dropped(value, inner, schema.key(key), f"{prefix}{key}.")
+
+
+def _hook_table(table: dict[str, Any], number: str) -> dict[str, Any]:
+    """Make one of a config's hooks, counted from 0, a table that can be changed, and return it."""
+    key = registry.match("hooks", table) or "hooks"
+    listed = table.get(key, [])
+    hooks = table[key] = list(listed) if isinstance(listed, list | tuple) else [listed]
+    if not (number.isdecimal() and int(number) < len(hooks)):
+        raise ConfigError(f'has {len(hooks)}, numbered from 0, and none is "{number}".', "hooks")
+    hook = hooks[int(number)]
+    own: dict[str, Any] = copied(hook) if isinstance(hook, Mapping) else {"name": hook}
+    hooks[int(number)] = own = hook.table() if isinstance(hook, Options) else own
+    return own
 
 
 def _stated(options: Options, holder: Key) -> dict[str, Any]:

@@ -65,9 +65,7 @@ def forget_edited() -> None:
 
 def _references(config: Config) -> Iterator[tuple[str, str, str]]:
     """Yield each key that refers to code, with its file or module and the name in it."""
-    for key, value in flatten(
-        config.table() | {"hooks": {str(n): hook.table() for n, hook in enumerate(config.hooks)}}
-    ):
+    for key, value in flatten(config.table()):
         if isinstance(value, str) and (found := re.fullmatch(r"(.+\.py|[\w.]+):(\w+)[\w.<>]*", value)):
             yield key, found[1], found[2]
     for key, part in parts(config):

@@ -43,12 +43,15 @@ def legend_text(method: Method) -> str:
 def curve(
     comparison: Comparison, method: Method, table: Literal["evaluations", "training_losses"], column: str
 ) -> Curve | None:
-    """Average a column over the method's seeds, at the rounds that all of them have a row for."""
+    """Average a column over the method's seeds, at their common rounds. One that has ended keeps its last values."""
     tables = [own for run in drawn_runs(method) if column in (own := getattr(run, table))]
-    if not tables or not len(rounds := reduce(np.intersect1d, [own["round"] for own in tables])):
+    if not tables:
         return None
+    rounds = reduce(np.union1d, [own["round"] for own in tables])
+    for own in tables:
+        rounds = rounds[np.isin(rounds, own["round"]) | (rounds > own["round"][-1])]
     rounds = rounds[np.unique(np.linspace(0, len(rounds) - 1, _MOST_POINTS).round().astype(int))]
-    picks = [(own, np.searchsorted(own["round"], rounds)) for own in tables]
+    picks = [(own, np.searchsorted(own["round"][:-1], rounds)) for own in tables]
     values = np.array([own[column][rows] for own, rows in picks], np.float64)
     values[~(np.abs(values) < 1e100)] = np.nan  # a gap in the line
     if np.isnan(mean := values.mean(0)).all():

@@ -1,5 +1,6 @@
 """Short names that tell runs apart, from their configs."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -68,17 +69,19 @@ def labels(
 
 
 def flatten(table: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a config's values under their dotted keys."""
+    """Yield a config's values under their dotted keys. Tables in a list are numbered from 0."""
     for key, value in table.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+            yield from flatten({str(n): item for n, item in enumerate(value)}, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
 def short(key: str) -> str:
     """Return a dotted key's last word."""
-    return key.removesuffix(".name").rpartition(".")[2]
+    return re.sub(r"(\.\d+)?\.name$", "", key).rpartition(".")[2]
 
 
 def shown(value: Any) -> str:
@@ -104,7 +107,7 @@ def _settings(tables: list[dict[str, Any]], ignore: Collection[str], always: Col
     telling: list[dict[str, str]] = [{} for _ in tables]
     for key in dict.fromkeys(key for table in tables for key in table):
         values = [shown(table.get(key)) for table in tables]
-        if key in (*ignore, *_INCIDENTAL) or (len(set(values)) == 1 and key not in always):
+        if key in (*ignore, *_INCIDENTAL, "hooks") or (len(set(values)) == 1 and key not in always):
             continue
         parts = key.removesuffix(".name").split(".")
         owners = [f"{'.'.join(parts[:n])}.name" for n in range(1, len(parts))]

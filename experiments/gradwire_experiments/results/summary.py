@@ -47,6 +47,7 @@ def summarise(log: "Log") -> dict[str, Any]:
     return {
         "folder": str(log.folder),
         "status": log.status,
+        "message": log.attributes.get("message", ""),
         "description": describe(log.config),
         "network": log.config["network"],
         "rounds": len(train["round"]),
@@ -106,6 +107,8 @@ def text(facts: Mapping[str, Any]) -> str:
             for title, own in (("dense", row), ("slim", slim))
             if own
         )
+    if facts["message"]:
+        lines["ended"] = facts["message"]
     if "epsilon" in facts:
         lines["privacy"] = f"epsilon {math.inf if facts['epsilon'] is None else facts['epsilon']:.4g}"
     ratio = f" (compression {facts['compression_ratio']:,.1f}x)" if facts["compression_ratio"] else ""

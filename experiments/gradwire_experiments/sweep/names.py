@@ -23,6 +23,8 @@ def _word(key: str, value: Any) -> str:
     if isinstance(value, Mapping):
         names = sorted(value, key=lambda name: name.lower() != "name")
         return "-".join(_word(name, value[name]) for name in names) or key
+    if isinstance(value, list | tuple) and key.lower() == "hooks":
+        return "+".join(_word("name", hook) for hook in value) or "hooks=none"
     if isinstance(value, list | tuple):
         return f"{key}={'+'.join(map(str, value))}"
     if isinstance(value, str | Path):

@@ -105,10 +105,8 @@ class Training:
             stop, checkpoint, publish, finished = map(
                 max, zip(*self._transport.all_gather_objects("the next round", own), strict=True)
             )
-            if finished:
-                sim.server.stopped |= (
-                    sim.round < sim.rounds
-                )  # a hook may have stopped it on one process alone
+            if finished:  # a hook may have stopped the run on one process alone
+                sim.server.stopped |= sim.round < sim.rounds
                 return
             if checkpoint or stop:
                 self._checkpoint()
@@ -138,20 +136,21 @@ class Training:
             if recorder:
                 for name, product in products.items():
                     recorder.save(name, product)
-                recorder.end("finished", model_round=sim.round)
+                stopped = f"a hook stopped it after round {sim.round:,} of {sim.rounds:,}."
+                recorder.end("finished", stopped * (sim.round < sim.rounds), model_round=sim.round)
 
         self._transport.run_everywhere("closing the run", close)
         self._note("finished")
 
     def _save_unsaved(self) -> None:
-        """Write the products that hooks have requested with `save_now`."""
-        names, products = sorted(self._sim.unsaved), self._sim.products()
+        """Write the files that hooks want written at once."""
+        products = self._sim.stepper.whole_products(dict(self._sim.unsaved))
         self._sim.unsaved.clear()
 
         def save() -> None:
             if self._recorder:
-                for name in names:
-                    self._recorder.save(name, products[name])
+                for name, product in products.items():
+                    self._recorder.save(name, product)
 
         self._transport.run_everywhere("saving a hook's products", save)
 
@@ -203,9 +202,8 @@ class Training:
                 self._timers()
                 if self._recorder:
                     self._recorder.end(_STATUSES.get(type(error), "failed"), exits.describe(error))
-            self._transport.all_gather_objects(
-                "ending early", None
-            )  # a launcher kills rank 0 once another has gone
+            # A launcher kills rank 0 once another rank has gone, so they wait for it.
+            self._transport.all_gather_objects("ending early", None)
 
     def _note(self, text: str) -> None:
         path = self._out / "logs" / f"rank-{self._transport.rank}.log"

@@ -142,8 +142,7 @@ class Group:
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add a column to the round's row. Values logged by several workers are averaged."""
-        if not re.fullmatch(r"\w[\w.\-]*", name):
-            raise ValueError(f"a column's name is made of letters, digits, '_', '.' and '-', unlike {name!r}")
+        check_column_name(name)
         self._host.ledger.log(self._host.worker, name, float(value))
 
     def scope(self, name: str) -> "Group":
@@ -168,3 +167,9 @@ class Group:
             return values[worker]
 
         return read
+
+
+def check_column_name(name: str) -> None:
+    """Raise `ValueError` unless the log can have a column of this name."""
+    if not re.fullmatch(r"\w[\w.\-]*", name):
+        raise ValueError(f"a column's name is made of letters, digits, '_', '.' and '-', unlike {name!r}")

@@ -97,6 +97,7 @@ class Plugin(Options):
     @classmethod
     def build(cls, value: Any) -> Self:
         if isinstance(value, cls):
+            _check_dataclass(type(value))
             return value
         name, table = split_name(value)
         found = cls.find(name)
@@ -111,14 +112,7 @@ class Plugin(Options):
         if missing := sorted(getattr(found, "__abstractmethods__", ())):
             raise ConfigError(f'"{name}" does not define {" or ".join(missing)}.', "name")
         option_types(found)  # names an annotation that cannot be read
-        for parent in found.__mro__:
-            undecorated = issubclass(parent, Plugin) and "__dataclass_fields__" not in vars(parent)
-            if undecorated and any(
-                "ClassVar" not in str(h) for h in inspect.get_annotations(parent).values()
-            ):
-                raise ConfigError(
-                    f"{parent.__name__} has options, so it needs @dataclass(frozen=True).", "name"
-                )
+        _check_dataclass(found)
         return found
 
     @classmethod
@@ -131,6 +125,17 @@ class Plugin(Options):
 
     def table(self) -> dict[str, Any]:
         return {"name": self.plugin_name(), **super().table()}
+
+
+def _check_dataclass(cls: type[Plugin]) -> None:
+    """Refuse a plugin whose options are not fields, since a run's config would leave them out."""
+    for parent in cls.__mro__:
+        if issubclass(parent, Plugin) and "__dataclass_fields__" not in vars(parent):
+            hints = inspect.get_annotations(parent).values()
+            has_arguments = "__init__" in vars(parent) and len(inspect.signature(parent).parameters)
+            if has_arguments or any("ClassVar" not in str(hint) for hint in hints):
+                advice = "it needs @dataclass(frozen=True), with a field for each"
+                raise ConfigError(f"{parent.__name__} has options, so {advice}.", "name")
 
 
 def split_name(value: Any) -> tuple[str, dict[str, Any]]:

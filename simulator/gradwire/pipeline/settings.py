@@ -54,7 +54,12 @@ class Pipeline(Options):
                 f'needs an algorithm that aggregates gradients, such as "sgd", and not "{name}".'
             )
         timed = settings.participation.deadline is not None or settings.participation.over_selection > 1
+        readers = ", ".join(type(hook).__name__ for hook in settings.hooks if hook.reads_model)
         for refused, what in (
+            (
+                readers,
+                f"{readers}: a hook would see one stage. If it needs no weights, give it reads_model = False",
+            ),
             (settings.private, "a private aggregator, whose guarantee is for the whole gradient's norm"),
             (settings.evolution, "[evolution], which changes the whole model"),
             (model.sync_batchnorm, "model.sync_batchnorm"),

@@ -16,9 +16,8 @@ class Hook(Plugin):
     """
 
     kinds: ClassVar[tuple[str, ...]] = ("hook",)
-    state_name: ClassVar[str | None] = (
-        None  # of its state in a checkpoint. By default, its place among the hooks
-    )
+    reads_model: ClassVar[bool] = True  # if not, it may run in a pipeline, where a process holds one stage
+    state_name: ClassVar[str | None] = None  # in a checkpoint. By default, its place among the hooks
 
     def check_with(self, settings: AnySettings) -> None:
         """Raise `ConfigError` if this does not fit the run's other settings."""

@@ -3,13 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from gradwire.comm.group import Group
 from gradwire.data import Data
 from gradwire.data.examples import Array, Examples
 from gradwire.errors import ConfigError
-from gradwire.models.personal import personal_names
 from gradwire.randomness import numpy_rng
 from gradwire.storage.table import Rows
 from gradwire.task.metrics import ACCURACY
@@ -47,30 +45,6 @@ class Evaluator:
                 }
                 row |= _spread(columns[ACCURACY.name]) if ACCURACY.name in columns else {}
         return {"eval": {name: [value] for name, value in row.items()}, **rows}
-
-    def personal_state(self) -> dict[int, dict[str, Tensor]]:
-        """Return the personal tensors of each worker that has changed them from their initial values."""
-        module = self._dispatcher.model
-        names = personal_names(module, self._settings.personal)
-
-        def in_model() -> dict[str, Tensor]:
-            return {name: t.to("cpu", copy=True) for name, t in module.state_dict().items() if name in names}
-
-        initial = in_model()
-
-        def own(worker: int) -> dict[str, Tensor]:
-            with self._stepper.lender.personalised(worker):
-                tensors = in_model()
-            return {} if all(tensors[name].equal(initial[name]) for name in initial) else tensors
-
-        group = Group(self._host, dict.fromkeys(range(self._settings.workers), 1)).unmetered()
-        gathered = dict(zip(group.ids, group.gather(own), strict=True))
-        # Rebuilt, so that a saved file's bytes do not show which tensors and names crossed between processes.
-        return {
-            w: {name: state[name].clone() for name in sorted(initial)}
-            for w, state in gathered.items()
-            if state
-        }
 
     @property
     def _data(self) -> Data:

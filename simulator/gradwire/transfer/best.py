@@ -39,7 +39,7 @@ class KeepBest(Hook):
         if all(map(math.isfinite, score)) and not (state and score <= state["score"]):
             state.update(score=score, model=dict(sim.dispatcher.state_dict()))
             rows["best"] = dict(rows["eval"])
-            sim.save_now(FILE)  # so that a run that ends early leaves it too
+            sim.unsaved |= self.products(sim)  # so that a run that ends early leaves it too
 
     def products(self, sim: AnySimulation) -> dict[str, object]:
         state = sim.state_of(self)

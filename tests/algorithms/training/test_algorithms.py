@@ -300,7 +300,7 @@ def test_personal_tensors_stay_on_the_workers_and_cost_nothing():
         [[[[0, 2]]], [[[4, 8]]]], Normed(), algorithm={"name": "fedavg", "lr": 0.5}, personal="norm"
     )
     assert [sim.step()["train"]["bytes_up"] for _ in range(2)] == [[2 * 4]] * 2
-    own = sim.evaluator.personal_state()
+    own = sim.products()["personal.pt"]
     assert [own[worker]["norm.running_mean"].item() for worker in (0, 1)] == [1, 6]
     assert own[0]["norm.bias"].item() == -1
     assert sim.dispatcher.state_dict()["norm.bias"].item() == 0

@@ -1,0 +1,85 @@
+"""Calling a run's hooks, and checking at once that what they leave can be logged and checkpointed."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+from gradwire.comm.group import check_column_name
+from gradwire.errors import ConfigError
+from gradwire.plugins.common import AnySimulation
+from gradwire.plugins.hook import Hook
+from gradwire.storage import blobs
+from gradwire.storage.table import Rows, row_count
+
+
+class Hooks:
+    """A simulation's hooks, in the order of their calls."""
+
+    def __init__(self, sim: AnySimulation, hooks: Sequence[Hook]) -> None:
+        self._sim, self._hooks = sim, hooks
+        self.calling = False  # whether a hook is running now
+        self.logged: dict[str, float] = {}  # what hooks have logged for the row that is being made
+
+    def call(self, method: str) -> None:
+        """Call a method of each hook with the simulation."""
+        for hook in self._hooks:
+            with self._calling(hook):
+                getattr(hook, method)(self._sim)
+
+    def call_with_rows(self, method: str, rows: Rows, table: str) -> None:
+        """Call a method of each hook with new rows. What the hooks have logged joins the row of `table`."""
+        for hook in self._hooks:
+            with self._calling(hook):
+                getattr(hook, method)(self._sim, rows)
+            rows[table] |= {name: [self.logged.pop(name)] for name in list(self.logged)}
+            if self._is_users(hook):
+                _make_plain(rows, type(hook).__name__)
+
+    def add_products(self, products: dict[str, object]) -> None:
+        """Add each hook's files. A name that is taken gets a number, as in `ema-2.pt`."""
+        for hook in self._hooks:
+            with self._calling(hook):
+                own = hook.products(self._sim)
+            for name, product in own.items():
+                path = PurePath(name)
+                numbered = (str(path.with_stem(f"{path.stem}-{n}")) for n in itertools.count(2))
+                products[next(n for n in itertools.chain([name], numbered) if n not in products)] = product
+
+    @contextmanager
+    def _calling(self, hook: Hook) -> Iterator[None]:
+        self.calling = True
+        try:
+            yield
+        finally:
+            self.calling = False
+        if not self._is_users(hook):
+            return
+        kind = type(hook)
+        blobs.measure(self._sim.state_of(hook), f"The state of {kind.__name__}")
+        for name in vars(hook).keys() - {field.name for field in dataclasses.fields(hook)}:
+            if not isinstance(getattr(kind, name, None), cached_property):
+                problem = f"{kind.__name__} sets self.{name}, which a resumed run would not have."
+                raise ConfigError(f"{problem} Keep it in sim.state_of(self).", "hooks")
+
+    def _is_users(self, hook: Hook) -> bool:
+        return any(hook is each for each in self._sim.settings.hooks)
+
+
+def _make_plain(rows: Rows, hook_name: str) -> None:
+    """Turn tensors and numpy's scalars in the rows into Python's numbers, and refuse what the log cannot hold."""
+    for table, columns in rows.items():
+        for name, values in columns.items():
+            check_column_name(table)
+            check_column_name(name)
+            own: list[Any] = values if isinstance(values, list) else [None]
+            own[:] = [value.item() if getattr(value, "ndim", None) == 0 else value for value in own]
+            if not all(isinstance(value, int | float | str) for value in own) or len(own) != row_count(
+                columns
+            ):
+                raise TypeError(
+                    f'{hook_name} must make rows["{table}"]["{name}"] a list with a number or a text for each row'
+                )
