@@ -31,6 +31,7 @@ LONGEST_FILES = [
 
 
 def pytest_configure(config):
+    warm.spare_the_processor()
     config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
     if hasattr(config, "workerinput"):  # xdist's workers share what its main process sets up
         return

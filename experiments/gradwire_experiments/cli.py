@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import sys
 import warnings
 from importlib.metadata import version
@@ -60,6 +62,7 @@ def main() -> None:
 
     warnings.formatwarning = formatted
     keep_freed_memory()
+    atexit.register(gc.freeze)  # or Python searches all of PyTorch's objects for garbage before it exits
     try:
         app(prog_name="gradwire")
     except GradwireError as error:

@@ -41,6 +41,18 @@ def servers():
                 server.communicate()  # it ends when its input does
 
 
+def spare_the_processor():
+    """Spend less time on collecting garbage and on mapping memory."""
+    import atexit
+    import gc
+
+    from gradwire_experiments.processes.allocator import keep_freed_memory
+
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
+    keep_freed_memory()
+
+
 def _stand_in(arguments):
     """Have a server run `arguments`, and end with the same exit code or signal."""
     files = [number for number in range(256) if _is_open(number)]
@@ -108,6 +120,7 @@ def _import_what_is_slow():
     kernels.pack_signs(torch.ones(2**12))  # starts numba
     gc.freeze()  # or each process's first collection would copy all of the server's memory
     gc.enable()
+    spare_the_processor()
 
 
 def _fork_and_report(connection):
