@@ -21,6 +21,7 @@ import torch
 from gradwire.comm.transport import Distributed, Transport
 from gradwire.errors import ConfigError, GradwireError, TransportError
 from gradwire_experiments.processes import exits, signals
+from gradwire_experiments.processes.allocator import keep_freed_memory
 from gradwire_experiments.processes.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -119,6 +120,7 @@ def _call_in_child(function: Callable[[], object], parent: int, pipe: connection
     if os.getppid() != parent:
         os._exit(exits.FAILED)
     torch.set_num_threads(1)
+    keep_freed_memory()
     os.environ.pop("PMI_FD", None)  # mpirun did not start it, so its death must not be reported to mpirun
     try:
         pipe.send(function())
