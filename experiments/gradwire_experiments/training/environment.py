@@ -43,7 +43,7 @@ def describe(sim: Simulation) -> dict[str, Any]:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Return a warning for each change since the run's last session that can alter its results."""
+    """Return a warning for each change since the run last trained that can alter its results."""
     found = [
         f"{what} was {old[key]} and is now {new[key]}"
         for key, what in _NUMERICS.items()
