@@ -15,7 +15,7 @@ MARKS = ("dataset", "normalisation", "code", "corrected", "horizon")
 
 
 def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
-    """Group runs by their data and code. If there are several groups, each has the `MARKS` for its label."""
+    """Group runs by their data and code. If there are several groups, each has the `MARKS` that differ."""
     groups: dict[str, tuple[dict[str, Any], list[Run]]] = {}
     started = [run for run in runs if run.environment]
     for run, dataset, code in zip(started, datasets(started), _code(started), strict=True):
@@ -41,7 +41,8 @@ def versions(runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
         if not run.environment:
             fitting = [own for _, own in found if own[0].config["data"] == run.config["data"]]
             (fitting or [found[-1][1]])[-1].append(run)
-    return found
+    telling = [key for key in MARKS if len({marks[key] for marks, _ in found}) > 1]
+    return [({key: marks[key] for key in telling}, own) for marks, own in found]
 
 
 def datasets(runs: Sequence[Run]) -> list[str]:
