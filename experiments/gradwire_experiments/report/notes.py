@@ -68,7 +68,7 @@ def _runs(comparison: Comparison) -> Iterable[str]:
         )
     if unreadable := [run.name for run in comparison.runs if not run.config]:
         yield f"Cannot be read: {some(unreadable)}."
-    if apart := [method.label for method in comparison.methods if "code" in method.config]:
+    if apart := [method.label for method in comparison.methods if method.config.keys() & MARKS]:
         yield f"Shown apart, since their data or code differs though their configs agree: {some(apart)}."
     if comparison.repeats:
         yield f"Left out, as repeats of another run's config and seed: {some(r.name for r in comparison.repeats)}."
