@@ -45,8 +45,9 @@ class Edit:
         for key, (*tables, last) in in_order(changes):
             parent, own, place = table, holder, prefix
             if len(tables) > 1 and tables[0].lower() == "hooks":
-                place, tables = f"hooks.{tables[1]}.", tables[2:]
-                parent, own = _hook_table(table, key.split(".")[1]), schema_of(holder, table).key("hooks")
+                _, number, *tables = tables
+                parent, place = _hook_table(table, number), f"hooks.{number}."
+                own = schema_of(holder, table).key("hooks")
             for name in tables:
                 name, own = registry.match(name, parent) or name, schema_of(own, parent).key(name)
                 inner = parent.setdefault(name, {})
@@ -133,8 +134,9 @@ def _hook_table(table: dict[str, Any], number: str) -> dict[str, Any]:
     if not (number.isdecimal() and int(number) < len(hooks)):
         raise ConfigError(f'has {len(hooks)}, numbered from 0, and none is "{number}".', "hooks")
     hook = hooks[int(number)]
+    hook = hook.table() if isinstance(hook, Options) else hook
     own: dict[str, Any] = copied(hook) if isinstance(hook, Mapping) else {"name": hook}
-    hooks[int(number)] = own = hook.table() if isinstance(hook, Options) else own
+    hooks[int(number)] = own
     return own
 
 

@@ -1,6 +1,5 @@
 """What a report keeps of each run: its evaluations, with the traffic and time up to each, and its totals."""
 
-import json
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from gradwire.task.metrics import Metric
 from gradwire.timing.profile import ModelProfile
 from gradwire_experiments.results.finding import Found, find
 from gradwire_experiments.results.metric import loss_among, metrics_of
-from gradwire_experiments.results.stored_configs import Defaults, completed, merged
+from gradwire_experiments.results.stored_configs import Defaults, completed, corrections_in, merged
 from gradwire_experiments.timing.logged import Setup
 from gradwire_experiments.timing.retiming import retimed
 
@@ -110,7 +109,7 @@ def condensed(found: Found, timing: TimingOptions = AS_LOGGED) -> Run:
     if (log := found.log) is None:
         return run
     run.environment, run.metrics = log.environment, metrics_of(log)
-    run.corrections = "+".join(json.loads(log.attributes.get("corrections", "[]")))
+    run.corrections = "+".join(corrections_in(log))
     run.generations = log.tables.get("generations", {})
     if log.attributes["horizon"] != log.attributes["rounds"] and "evolution" not in run.config:
         run.horizon = log.attributes["horizon"]

@@ -74,8 +74,10 @@ def _finest(runs: Sequence[Run], kind: str, digests: Sequence[tuple[str, str | N
             edits.setdefault(coarse, set()).add((fine, run.environment["last_edits"][kind]))
 
     def joined(run: Run, coarse: str) -> str:
+        if coarse not in edits:
+            return coarse
         started = _start_time(run.folder)
-        same = {fine for fine, edited in edits.get(coarse, ()) if edited <= started}
+        same = {fine for fine, edited in edits[coarse] if edited <= started}
         return same.pop() if len(same) == 1 else coarse
 
     return [fine or joined(run, coarse) for run, (coarse, fine) in zip(runs, digests, strict=True)]

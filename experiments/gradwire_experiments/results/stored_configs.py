@@ -28,6 +28,11 @@ def defaults_in(log: Log) -> Defaults:
     return dict(json.loads(log.attributes.get("defaults", "{}")))
 
 
+def corrections_in(log: Log) -> list[str]:
+    """Return the corrections that a run was trained with, of those that bear on it."""
+    return list(json.loads(log.attributes.get("corrections", "[]")))
+
+
 def is_of_first_release(log: Log) -> bool:
     """Return whether the first release started this run."""
     return "revision" not in log.attributes

@@ -1,7 +1,5 @@
 """Fixes that changed the mathematics of some runs. An affected run from before a fix opens, but cannot continue."""
 
-import json
-
 import numpy as np
 
 from gradwire.data import Data
@@ -11,7 +9,7 @@ from gradwire.randomness import numpy_rng
 from gradwire.storage.log import Log, read_log
 from gradwire_algorithms import DGC, SGD
 from gradwire_experiments.config.run_config import Config
-from gradwire_experiments.results.stored_configs import is_of_first_release
+from gradwire_experiments.results.stored_configs import corrections_in, is_of_first_release
 
 CORRECTIONS = {
     "dgc": "dgc now sends 1-D tensors dense, and gives weight decay a momentum of its own",
@@ -39,15 +37,12 @@ def bearing_on(config: Config, data: Data, took_parts: bool) -> list[str]:
     return [name for name in CORRECTIONS if bears[name]]
 
 
-def made_in(log: Log) -> list[str]:
-    """Return the corrections that affected a run and that it was trained with."""
-    return list(json.loads(log.attributes.get("corrections", "[]")))
-
-
 def missed_by(log: Log, config: Config, data: Data) -> list[str]:
     """Return descriptions of the corrections that affect a run and that it was trained without."""
     took_parts = is_of_first_release(log) and _took_parts(log, config, data)
-    return [CORRECTIONS[name] for name in bearing_on(config, data, took_parts) if name not in made_in(log)]
+    return [
+        CORRECTIONS[name] for name in bearing_on(config, data, took_parts) if name not in corrections_in(log)
+    ]
 
 
 def _decays(algorithm: Algorithm, dgc: DGC) -> bool:

@@ -49,26 +49,31 @@ class DataDigests:
 
 def describe(config: Config, data: DataDigests) -> dict[str, Any]:
     """Describe the inputs for the log. `data`, `files` and `last_edits` relate the run to the first release's."""
+    code = own_code.read(config)
     return {
         "data": data.sampled,
         "data_digest": data.whole,
         "files": named_files(config.table()),
-        "file_digests": {name: digest for name, _, digest in _files(config)},
-        "last_edits": _last_edits(config, data.data),
+        "file_digests": {name: digest for name, _, digest in _files(config, code)},
+        "last_edits": _last_edits(config.data, data.data, code),
     }
 
 
-def _last_edits(config: Config, data: Data) -> dict[str, float]:
+def _last_edits(source: Source, data: Data, code: list[own_code.Source]) -> dict[str, float]:
     """Find when the data and the code that the first release's digests leave out were last changed."""
     sampled = any(len(split.sample()) < len(split) for split in (data.train, data.test))
-    files = {
-        "data": _data_files(config.data) if sampled else [],
-        "code": [Path(each.place) for each in own_code.read(config) if each.name != Path(each.place).name],
-    }
     return {
-        kind: max((file.stat().st_mtime for file in own if file.exists()), default=0)
-        for kind, own in files.items()
+        "data": _last_edit(_data_files(source) if sampled else []),
+        "code": _last_edit(Path(each.place) for each in code if each.name != Path(each.place).name),
     }
+
+
+def _last_edit(files: Iterable[Path]) -> float:
+    latest = 0.0
+    for file in files:
+        with suppress(OSError):
+            latest = max(latest, file.stat().st_mtime)
+    return latest
 
 
 def _data_files(source: Source) -> Iterable[Path]:
@@ -82,9 +87,8 @@ def changed_files(log: Log, config: Config) -> list[str]:
     if (logged := log.environment.get("file_digests")) is None:
         before, now = log.environment["files"], named_files(config.table())
         return [f"The file in {key} has changed." for key in now if before.get(key, now[key]) != now[key]]
-    return list(
-        dict.fromkeys(change for name, change, digest in _files(config) if logged.get(name, digest) != digest)
-    )
+    files = _files(config, own_code.read(config))
+    return list(dict.fromkeys(change for name, change, digest in files if logged.get(name, digest) != digest))
 
 
 def other_data(folders: list[Path]) -> DataError:
@@ -109,9 +113,9 @@ def named_files(table: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
-def _files(config: Config) -> Iterator[tuple[str, str, str]]:
+def _files(config: Config, code: list[own_code.Source]) -> Iterator[tuple[str, str, str]]:
     """Yield the name in the log, a message to show if it changed, and the digest of each file but the data's."""
-    for source in own_code.read(config):
+    for source in code:
         what = f"The file in {source.key}" if source.name.endswith(".py") else f"Code that {source.key} uses"
         yield f"{source.key}: {source.name}", f"{what} has changed: {source.place}.", _digest(source.text)
     for key, value in flatten(config.table()):

@@ -22,7 +22,7 @@ from gradwire.storage.table import Rows
 from gradwire_experiments.config import schema
 from gradwire_experiments.config.run_config import Config
 from gradwire_experiments.processes import sentinel
-from gradwire_experiments.results.stored_configs import REVISION
+from gradwire_experiments.results.stored_configs import REVISION, corrections_in
 from gradwire_experiments.training import continuing, corrections, environment, folder, inputs
 
 TimerRow = tuple[str, int, int, float]  # label, rank, calls, seconds
@@ -64,7 +64,7 @@ class Recorder:
         self._stack.callback(self.log.close)
         self._past_timers = [tuple(row) for row in notes["timers"]] if notes else []
         if notes and self.earlier:
-            self._corrections = corrections.made_in(self.earlier)
+            self._corrections = corrections_in(self.earlier)
             self._note_earlier_files(self.earlier)
         self._corrections += self._new_corrections()
         self.log.begin(

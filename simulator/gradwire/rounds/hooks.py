@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any
 
 from gradwire.comm.group import check_column_name
 from gradwire.errors import ConfigError
@@ -75,11 +74,10 @@ def _make_plain(rows: Rows, hook_name: str) -> None:
         for name, values in columns.items():
             check_column_name(table)
             check_column_name(name)
-            own: list[Any] = values if isinstance(values, list) else [None]
-            own[:] = [value.item() if getattr(value, "ndim", None) == 0 else value for value in own]
-            if not all(isinstance(value, int | float | str) for value in own) or len(own) != row_count(
-                columns
-            ):
+            if isinstance(values, list):
+                values[:] = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
+            plain = isinstance(values, list) and all(isinstance(value, int | float | str) for value in values)
+            if not plain or len(values) != row_count(columns):
                 raise TypeError(
                     f'{hook_name} must make rows["{table}"]["{name}"] a list with a number or a text for each row'
                 )
