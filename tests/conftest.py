@@ -57,3 +57,14 @@ def cifar():
     if not (folder := os.environ.get("GRADWIRE_TEST_CIFAR10")):
         pytest.skip("GRADWIRE_TEST_CIFAR10 does not name a folder with CIFAR-10")
     return folder
+
+
+@pytest.fixture
+def own_folder(tmp_path, monkeypatch):
+    """Work in a new folder with its own cache, and forget the package that own_plugins.py writes there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gradwire.data.file_digests._cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in [name for name in sys.modules if name.startswith("factors")]:
+        del sys.modules[name]

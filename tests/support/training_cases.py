@@ -82,3 +82,16 @@ CASES = {
 
 def config(case, **changes):
     return BASE | CASES[case] | changes
+
+
+SMALL = {
+    "model": "logreg",
+    "rounds": 4,
+    "eval_every": 3,
+    "device": "cpu",
+    "algorithm": {"lr": 0.01, "momentum": 0.5},
+}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

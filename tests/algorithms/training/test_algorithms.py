@@ -9,10 +9,8 @@ from torch import nn
 
 import gradwire
 import gradwire_algorithms
-from gradwire import ConfigError, Settings, Simulation
+from gradwire import ConfigError, Settings
 from gradwire.config import registry
-from gradwire.data import Data
-from gradwire.data.resident import Arrays
 from gradwire_algorithms.training.graphs import receivers
 from quadratics import FOUR, TWO, Point, path, simulate
 
@@ -234,41 +232,6 @@ def test_fedbuff_follows_arrivals_worked_out_by_hand(tmp_path):
     assert [row["staleness"][0] for row, _ in rows] == [0, 0, 2, 1]
     third = 1.5 + 5 / 3**0.5
     assert [x for _, x in rows] == pytest.approx([1, 1.5, third, third + 0.25 / 2**0.5])
-
-
-@pytest.mark.parametrize(
-    ("attack", "forged"),
-    [
-        ({"name": "sign_flip", "scale": 2}, -20),
-        ({"name": "ipm", "scale": 0.5}, -1.5),
-        ({"name": "alie", "z": 1.5}, 3 - 1.5 * np.std([1, 2, 3, 6], ddof=1)),
-        ({"name": "alie"}, 3),  # it needs 2 of the 4 honest workers, so z is the normal quantile of a half
-    ],
-)
-def test_what_an_attacker_sends(attack, forged):
-    sim = simulate([[(1, -g)] for g in (10, 1, 2, 3, 6)], algorithm={"lr": 1}, attack=attack)
-    assert sim.step()["train"]["bytes_up"] == [5 * 4]
-    assert -sim.model.weights.item() == pytest.approx((forged + 12) / 5)
-
-
-def test_alie_takes_the_z_of_its_papers_example():
-    alie = gradwire.Attack.build("alie")
-    z = -alie.forge(lambda f: (f(torch.tensor(-1.0)) + f(torch.tensor(1.0))) / 2, 26, 24) / (26 / 25) ** 0.5
-    assert z == pytest.approx(1.4261, abs=1e-3)  # Φ(z) = (n − m − s) / (n − m), for n = 50, m = 24 and s = 2
-
-
-def test_label_flipping_changes_the_faulty_workers_labels_alone():
-    seen = []
-    examples = Arrays(np.ones((2, 1), np.float32), np.array([1, 1]))
-
-    def loss(outputs, labels):
-        seen.append(labels.item())
-        return outputs.sum()
-
-    Simulation(
-        "logreg", Data(examples, examples, 10, (1,)), Settings(workers=2, attack="label_flip"), loss=loss
-    ).step()
-    assert seen == [8, 1]
 
 
 class Normed(nn.Module):

@@ -1,4 +1,4 @@
-"""A result belongs to its data, its code, its other files and its config."""
+"""A result belongs to its data, its code and its other files."""
 
 import json
 import os
@@ -6,8 +6,6 @@ import re
 import shutil
 import sys
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -18,32 +16,16 @@ from typer.testing import CliRunner
 from gradwire import ConfigError, DataError, read_log
 from gradwire.data import Source, file_digests, image_files
 from gradwire.testing.folders import differences
-from gradwire_algorithms import SGD
 from gradwire_experiments import run, run_sweep
 from gradwire_experiments.cli import app
 from gradwire_experiments.config import syntax
 from launching import Job
+from own_plugins import PLUGIN, TINY, save_plugin, set_factor
 from report_logs import command, report
 
-TINY = {
-    "workers": 2,
-    "rounds": 2,
-    "batch_size": 2,
-    "device": "cpu",
-    "model": "logreg",
-    "data": {"name": "synthetic", "examples": 8, "test_examples": 4, "classes": 2, "shape": [3]},
-}
-PLUGIN = """
-from dataclasses import dataclass
-from gradwire_algorithms import Mean
-{imports}
+pytestmark = pytest.mark.usefixtures("own_folder")
 
-@dataclass(frozen=True)
-class Scaled(Mean):
-    def aggregate(self, *arguments):
-        {lazily}
-        return factor() * super().aggregate(*arguments)
-"""
+
 DATASETS = """
 import numpy as np, torch
 from torch.utils.data import TensorDataset
@@ -66,16 +48,6 @@ def images(path):
     from torchvision import datasets, transforms
     return [datasets.ImageFolder(path / split, transforms.ToTensor()) for split in ("train", "val")]
 """
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(file_digests, "_cache", lambda: tmp_path / "cache")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in [name for name in sys.modules if name.startswith("factors")]:
-        del sys.modules[name]
 
 
 def save_arrays(changed=None):
@@ -141,18 +113,6 @@ def test_a_change_to_any_image_is_noticed_and_the_others_are_not_read_again(data
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
         digests.add(source.load().digest())
     assert len(digests) == 1 + len(files) and read == list(map(str, files))
-
-
-def save_plugin(folder, imports="from factors import factor", lazily=""):
-    (folder / "factors").mkdir()
-    (folder / "factors/__init__.py").write_text("from .inner import factor\n")
-    (folder / "scaled.py").write_text(PLUGIN.format(imports=imports, lazily=lazily))
-    set_factor(folder, 1)
-    return TINY | {"aggregator": "scaled.py:Scaled"}
-
-
-def set_factor(folder, factor):
-    (folder / "factors/inner.py").write_text(f"def factor(): return {factor}\n")
 
 
 @pytest.mark.parametrize(
@@ -306,59 +266,3 @@ def test_a_run_keeps_its_table_of_workers(tmp_path):
     assert report("run", "--bandwidth", "1 Gbit/s")[0]["dense"]["modelled_seconds"] == pytest.approx(
         20, abs=0.5
     )
-
-
-@pytest.mark.parametrize(
-    ("key", "schedule"), [("schedule", "cosine"), ("schedule", "step"), ("server_schedule", "one_cycle")]
-)
-def test_a_schedule_that_follows_the_runs_length_is_extended_only_with_its_length(key, schedule):
-    table = TINY | {"rounds": 4, "algorithm": {"name": "fedavg", key: schedule}}
-    run(table, out="run")
-    for lengths in ({}, {f"algorithm.{key}.length": 8}):
-        with pytest.raises(ConfigError, match=rf"set algorithm\.{key}\.length = 4\. To train on the new one"):
-            run(table, {"rounds": 8} | lengths, out="run")
-    longer = {"rounds": 8, f"algorithm.{key}.length": 4}
-    assert differences(run(table, longer, out="run").folder, run(table, longer, out="fresh").folder) == []
-
-
-def test_a_schedule_that_does_not_follow_the_runs_length_needs_none():
-    table = TINY | {"algorithm": {"schedule": {"name": "step", "at": [1, 3]}}}
-    run(table, out="run")
-    assert differences(*(run(table, ["rounds=5"], out=out).folder for out in ("run", "fresh"))) == []
-
-
-def test_a_sweep_is_extended_only_with_its_schedules_length():
-    sweep = TINY | {"algorithm": {"schedule": "cosine"}, "sweep": {"seed": [0]}}
-    run_sweep(sweep, out="out", procs=1)
-    with pytest.raises(ConfigError, match=r"set algorithm\.schedule\.length = 2"):
-        run_sweep(sweep, ["rounds=4"], out="out", procs=1)
-    run_sweep(sweep, ["rounds=4", "algorithm.schedule.length=2", "sweep.seed=[0,1]"], out="out", procs=1)
-    assert [(row["seeds"], row["rounds"]) for row in report("out")[0].values()] == [(2, 4)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fading(SGD):
-    def rate(self, sim):
-        return self.lr * (1 - sim.round / (sim.horizon + 1))
-
-
-def test_an_algorithm_that_reads_the_runs_length_is_not_extended():
-    run(TINY | {"algorithm": Fading()}, out="run")
-    with pytest.raises(ConfigError, match=r"cannot change its length, which .*test_inputs\.py reads"):
-        run(TINY | {"algorithm": Fading(), "rounds": 3}, out="run")
-
-
-@pytest.mark.parametrize(
-    ("line", "reads"),
-    [
-        ("return factor() / arguments[0].rounds if False else factor()", True),
-        ("return factor()  # not sim.rounds or sim.horizon", False),
-    ],
-)
-def test_any_plugin_that_reads_the_runs_length_is_not_extended_but_one_that_mentions_it_is(
-    line, reads, tmp_path
-):
-    table = save_plugin(tmp_path, lazily=line.replace("return", "_ ="))
-    run(table, out="run")
-    with pytest.raises(ConfigError, match="cannot change its length") if reads else nullcontext():
-        assert run(table | {"rounds": 3}, out="run").attributes["model_round"] == 3
